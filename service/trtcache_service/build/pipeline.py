@@ -17,6 +17,7 @@ from trtcache_service.build.boundary import Boundary
 from trtcache_service.build.engine_info import Structure, engine_info, inspected, logged
 from trtcache_service.build.gpu.engine import LoadedEngine
 from trtcache_service.build.gpu.trial import Trial
+from trtcache_service.build.heap import prepare_heap
 from trtcache_service.build.load import LoadedModel, check_strictly
 from trtcache_service.build.outcome import Outcome, Partitioned, Stored
 from trtcache_service.build.partitioning import cut_into_parts, make_analysis
@@ -108,6 +109,7 @@ def _make_engine(bench: Workbench, started: float) -> Outcome | Partitioned | St
 def _build(bench: Workbench, model: ir.Model, boundary: Boundary, embedded: list[str]) -> BuiltEngine:
     """The builder's memory, on the GPU too, is free again when this returns."""
     plan = bench.job.plan
+    prepare_heap(sum(it.const_value.nbytes for it in model.graph.initializers.values() if it.const_value is not None))
     builder = Builder(bench.backend, for_dla=plan.builder.dla_core is not None)
     bench.journal.report(Progress(step="parse"))
     builder.parse(model)
