@@ -75,6 +75,14 @@ class Benchmark:
         with self.fresh_cache() as cache, servers.trtcache(cache) as server:
             yield server, server.post(self.resnet, OPTIONS)["key"]
 
+    @contextmanager
+    def beside_bare_fastapi(self):
+        with self.warm_server() as (server, key):
+            (self.folder / "hit").write_bytes(server.get("/engines", "POST", self.hit.encode()))
+            (self.folder / "info").write_bytes(server.get(f"/engines/{key}/info"))
+            with servers.bare_fastapi(self.folder) as bare:
+                yield server, bare, key
+
     def fine_tuned(self):
         """ResNet-50 with other weights each time, so that nothing of it is known."""
         path = shutil.copyfile(self.resnet, self.folder / "tuned.onnx")
@@ -95,12 +103,9 @@ class Benchmark:
         yield row(work, "≥ 1.0", ours / 1e9, theirs / 1e9, "nginx with sendfile", "{:.2f} GB/s")
 
     def hits(self):
-        with self.warm_server() as (server, key):
-            (self.folder / "hit").write_bytes(server.get("/engines", "POST", self.hit.encode()))
-            (self.folder / "info").write_bytes(server.get(f"/engines/{key}/info"))
-            with servers.bare_fastapi(self.folder) as bare:
-                posts = medians(*(self.rate(f"{it.url}/engines", body=self.hit) for it in (server, bare)))
-                infos = medians(self.rate(f"{server.url}/engines/{key}/info"), self.rate(f"{bare.url}/info"))
+        with self.beside_bare_fastapi() as (server, bare, key):
+            posts = medians(*(self.rate(f"{it.url}/engines", body=self.hit) for it in (server, bare)))
+            infos = medians(self.rate(f"{server.url}/engines/{key}/info"), self.rate(f"{bare.url}/info"))
         yield row("Hit by digest", "≥ 0.5", *posts, "bare FastAPI", "{:,.0f}/s")
         yield row("`GET /info`", "≥ 0.5", *infos, "bare FastAPI", "{:,.0f}/s")
 
@@ -132,20 +137,22 @@ class Benchmark:
             while not stop.is_set():
                 work()
 
-        with self.warm_server() as (server, _), ThreadPoolExecutor() as pool:
-            p99 = self.rate(f"{server.url}/engines", "p99", connections=1, body=self.hit)
-            (idle,) = medians(p99)
+        with self.beside_bare_fastapi() as (server, bare, _), ThreadPoolExecutor() as pool:
+            # The bare route is another process, so what the load does to it is the machine's doing.
+            p99s = [self.rate(f"{it.url}/engines", "p99", connections=1, body=self.hit) for it in (server, bare)]
+            idle = medians(*p99s)
             loads = [
                 pool.submit(repeat, lambda: servers.curl("-T", weights, f"{server.url}/blobs/{weights_digest}")),
                 pool.submit(repeat, lambda: server.post(self.fine_tuned(), OPTIONS)),
             ]
             try:
-                (busy,) = medians(p99, rounds=9)
+                busy = medians(*p99s, rounds=9)
             finally:
                 stop.set()
             for load in loads:
                 load.result()
-        yield row("p99 of hits, during builds and 2.4 GB uploads", "≤ 10", busy, idle, "idle", "{:.2f} ms")
+        yield row("p99 of hits, during builds and 2.4 GB uploads", "≤ 10", busy[0], idle[0], "idle", "{:.2f} ms")
+        yield row("p99 of a bare FastAPI route, beside that load", "", busy[1], idle[1], "idle", "{:.2f} ms")
 
     def entries(self):
         model = write_products(self.folder / "small", layers=1, width=32)

@@ -5,16 +5,18 @@ import hashlib
 import os
 import socket
 import time
+from unittest.mock import Mock
 
 import httpx
 import pytest
 from onnx import helper
 from starlette.requests import Request
+from starlette.responses import Response
 
 from tests.support import models
 from tests.support.server import Server, eventually, problem
 from trtcache.store.states import Watch
-from trtcache_service.api import downloads
+from trtcache_service.api import downloads, replay
 from trtcache_service.api.gateway import Gateway
 from trtcache_service.api.metrics import Metrics
 from trtcache_service.api.replay import Replay, offer
@@ -162,3 +164,24 @@ def test_an_offered_answer_is_made_once_while_its_file_stands(tmp_path):
 
     assert asyncio.run(ask(b"a", b"b", b"a")) == ["aold", "bold", "aold", "anew"]
     assert (made, used) == ([b"a", b"b", b"a"], [b"a"])
+
+
+@pytest.mark.parametrize("verdict", [True, False, OSError()])
+def test_an_answer_in_demand_outlives_its_second_only_if_a_full_check_bears_it_out(monkeypatch, verdict):
+    clock, made, check = Mock(monotonic=lambda: clock.now), [], Mock(side_effect=[verdict])
+    monkeypatch.setattr(replay, "time", clock)
+
+    async def app(scope, receive, send):
+        made.append(clock.now)
+        offer(Request(scope), "key", Watch({}), lambda: None, check)
+        await Response(b"answer")(scope, receive, send)
+
+    async def ask(*times):
+        transport = httpx.ASGITransport(Gateway(Replay(app, 60), Settings(), Metrics()))
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+            for clock.now in times:
+                assert (await client.get("/")).text == "answer"
+                await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+
+    asyncio.run(ask(0, 0.5, 0.8, 1.2, 2.3))
+    assert (made, check.call_count) == ([0, 2.3] if verdict is True else [0, 1.2, 2.3], 1)

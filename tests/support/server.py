@@ -103,11 +103,11 @@ class Server:
         return {path for folder in folders for path in (self.cache / "v1" / folder).rglob("*") if path.is_file()}
 
     def worker(self):
-        """The process of the one running build. Workers alone lead sessions of their own."""
+        """The process of the one running build. Workers alone lead process groups of their own."""
 
         def find():
             children = psutil.Process(self.process.pid).children(recursive=True)
-            return next((child for child in children if os.getsid(child.pid) == child.pid), None)
+            return next((child for child in children if os.getpgid(child.pid) == child.pid), None)
 
         return eventually(find)
 

@@ -2,17 +2,18 @@
 
 import hashlib
 import os
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import BinaryIO
 
+from trtcache.store.background import background_threads
 from trtcache.store.manifest import FileDigest
 
 _STEP_BYTES = 8 << 20
 _WORTH_A_THREAD = 1 << 20
 
 # Apart, so that a slow disk holds up no hash.
-_hashers = ThreadPoolExecutor(thread_name_prefix="hash")
-_flushers = ThreadPoolExecutor(thread_name_prefix="flush")
+_hashers = background_threads("hash")
+_flushers = background_threads("flush")
 
 
 class HashingWriter:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from typing import TypeVar
 
 import anyio
@@ -13,12 +14,14 @@ from starlette.concurrency import run_in_threadpool
 
 from trtcache.errors import InvalidOptionsError, RequestTimeoutError, TooLargeError
 from trtcache.request import BuildRequest, check_json_size, load_json_object, validate
+from trtcache.store.background import background_threads
 from trtcache.store.blobs import Upload
 from trtcache.store.space import Reservation
 from trtcache_service.api.form import BuildForm
 from trtcache_service.engines.service import EngineService
 
 _BATCH_BYTES = 2 << 20  # large enough that the trips to a thread do not count
+_writers = background_threads("upload", 40)
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
 
@@ -78,7 +81,7 @@ async def stream_body(
             if received - handed_over >= _BATCH_BYTES:
                 if writing:
                     await asyncio.shield(writing)
-                writing = asyncio.ensure_future(run_in_threadpool(write, batch, received))
+                writing = asyncio.wrap_future(_writers.submit(copy_context().run, write, batch, received))
                 batch, handed_over = [], received
     finally:
         if writing:  # the file must not be closed under it

@@ -50,7 +50,13 @@ async def post_engine(
         started = time.time_ns()
         ticket = service.admission.submit(wanted, uploads, dry_run=dry_run)
         if (hit := ticket.record).cached and hit.engine and hit.engine.kept and not (dry_run or uploads):
-            offer(request, hit.key, service.watch(hit.key, started), lambda: service.admission.count(hit))
+            offer(
+                request,
+                hit.key,
+                service.watch(hit.key, started),
+                on_use=lambda: service.admission.count(hit),
+                is_still_right=lambda: service.admission.submit(wanted, {}, dry_run=True) == ticket,
+            )
         return ticket
 
     async with build_request(request, service) as (wanted, uploads):

@@ -1,14 +1,17 @@
 """Giving an answer again without making it again, for as long as the files that it rests on are unchanged.
 
 A route offers its answer with `offer`. An equal request then costs a few `stat` calls: no thread and no parsing.
+An answer that is in demand is checked in full behind the requests, before it expires, so that none waits for that.
 """
 
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fastapi import Request
+from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trtcache.store.states import Watch
@@ -20,6 +23,7 @@ MAX_ANSWER_BYTES = 1 << 20
 _MAX_REQUEST_BYTES = 16 << 10
 _MAX_TOTAL_BYTES = 32 << 20
 _LIFETIME_SECONDS = 1  # on a network filesystem, `stat` may tell of another machine's change late
+_RENEWAL_SECONDS = 0.3  # before the end of that
 _CONDITIONS = {b"range", b"if-none-match"}
 
 _Question = tuple[str, str, bytes, bytes | None, bytes]
@@ -30,18 +34,41 @@ class _Offer:
     key: str
     watch: Watch
     on_use: Callable[[], object]
+    is_still_right: Callable[[], bool] | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Answer:
     offer: _Offer
     messages: list[Message]
     expires: float
+    renewal: asyncio.Task[None] | None = None
+
+    def renew_in_time(self) -> None:
+        if (
+            (check := self.offer.is_still_right)
+            and not self.renewal
+            and time.monotonic() > self.expires - _RENEWAL_SECONDS
+        ):
+            self.renewal = asyncio.create_task(self._renew(check))
+
+    async def _renew(self, is_still_right: Callable[[], bool]) -> None:
+        expires, is_right = time.monotonic() + _LIFETIME_SECONDS, False
+        with suppress(Exception):  # the next request meets the fault itself, and reports it
+            is_right = await run_in_threadpool(is_still_right)
+        self.expires, self.renewal = expires if is_right else 0, None
 
 
-def offer(request: Request, key: str, watch: Watch | None, on_use: Callable[[], object]) -> None:
+def offer(
+    request: Request,
+    key: str,
+    watch: Watch | None,
+    on_use: Callable[[], object],
+    is_still_right: Callable[[], bool] | None = None,
+) -> None:
+    """`is_still_right` must change nothing: no request has asked for it."""
     if watch is not None:
-        request.scope["offer"] = _Offer(key, watch, on_use)
+        request.scope["offer"] = _Offer(key, watch, on_use, is_still_right)
 
 
 class Replay:
@@ -73,6 +100,7 @@ class Replay:
         if answer and time.monotonic() < answer.expires and answer.offer.watch.holds():
             logs.context.get()["key"] = answer.offer.key
             answer.offer.on_use()
+            answer.renew_in_time()
             for message in answer.messages:
                 await send(message)
         else:

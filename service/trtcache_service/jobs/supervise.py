@@ -16,13 +16,13 @@ from pathlib import Path
 
 from trtcache.errors import BuilderCrashedError, BuildTimeoutError, OutOfMemoryError
 from trtcache.record import Failure
+from trtcache.store.background import give_way
 from trtcache.store.jobs import Job
 from trtcache_service.build.outcome import Result
 from trtcache_service.jobs import memory, worker
 from trtcache_service.settings import Settings
 
 _POLL_SECONDS = 0.05
-_NICENESS = 10
 _SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY", re.IGNORECASE)
 # TensorRT takes and frees its weights' size several times. With huge pages, kept, that is a twentieth of the faults.
 _MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20, "top_pad": 64 << 20}
@@ -72,7 +72,7 @@ def run_in_worker(settings: Settings, job: Job, folder: Path, is_wanted: Callabl
             process.start()
         assert process.pid is not None
         try:
-            _give_way(process.pid)
+            _put_last(process.pid)
             return _await_result(process, results, settings, is_wanted)
         finally:
             with suppress(ProcessLookupError):  # what it has started goes with it
@@ -82,10 +82,10 @@ def run_in_worker(settings: Settings, job: Job, folder: Path, is_wanted: Callabl
             process.close()
 
 
-def _give_way(pid: int) -> None:
+def _put_last(pid: int) -> None:
     """When the CPU or memory is short, the worker suffers before the server does."""
+    give_way(pid)
     with suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, pid, min(os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS, 19))
         Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
 
 

@@ -21,7 +21,7 @@ from trtcache_service.settings import Settings
 
 
 def main(settings: Settings, job: Job, folder: Path, results: Connection, lifeline: Connection) -> None:
-    os.setsid()  # Ctrl-C is for the parent, which decides what becomes of the job
+    os.setpgid(0, 0)  # Ctrl-C is for the parent. Not a new session, whose share of the CPU would ignore niceness.
     _die_with_parent(lifeline)
     store = Store(settings.cache_dir, settings.index_dir)
     key = job.plan.key
