@@ -3,8 +3,8 @@
 import json
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,20 +13,18 @@ from trtcache.aliases import Alias, Node
 from trtcache.client.files import CHUNK_BYTES, OnProgress, replacing
 from trtcache.client.names import hex_digest, ready_engine
 from trtcache.client.submission import Submission
-from trtcache.errors import BlobMissingError, DigestMismatchError
 from trtcache.explain import Diff
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, Record, Stats
-from trtcache.request import BuildRequest, validate
-from trtcache.store.blobs import Upload
+from trtcache.request import validate
 from trtcache.store.cleaning import tidy
 from trtcache.store.listing import Filter
-from trtcache.store.space import Reservation
 from trtcache.target import AvailableTarget
 from trtcache.upkeep import Pruning, Verification
 from trtcache_service.engines import upkeep
 from trtcache_service.engines.admission import AnyRecord, Ticket
 from trtcache_service.engines.aliases import Expected
+from trtcache_service.engines.local_files import Submit, submit_files
 from trtcache_service.engines.service import EngineService
 from trtcache_service.engines.stats import cache_stats
 from trtcache_service.settings import Settings
@@ -97,9 +95,7 @@ class LocalCache:
         batching: bool = True,
         progress: OnProgress | None = None,
     ) -> None:
-        from trtcache_service.engines.exports import Exports
-
-        exports = Exports(self.service.store, self.service.files)
+        exports = self.service.exports
         with exports.open(hex_digest(key), format, name, batching=batching) as export, replacing(path) as target:
             target.writelines(export.chunks())
 
@@ -172,24 +168,8 @@ class LocalCache:
     def targets(self) -> list[AvailableTarget]:
         return self.service.host.targets()
 
-    def _submit(
-        self, submit: Callable[[BuildRequest, Mapping[str, Upload]], _Answer], submission: Submission
-    ) -> _Answer:
-        """By digest first, so that a hit copies nothing."""
-        try:
-            return submit(submission.request, {})
-        except BlobMissingError as error:
-            missing = {digest: submission.files[digest] for digest in error.extra["missing"]}
-        store = self.service.store
-        with ExitStack() as stack:
-            room = stack.enter_context(closing(Reservation(store)))
-            room.grow_to(sum(path.stat().st_size for path in missing.values()))
-            uploads = {digest: stack.enter_context(closing(store.blobs.begin())) for digest in missing}
-            for digest, upload in uploads.items():
-                upload.copy_from(path := missing[digest])
-                if upload.finish() != digest:
-                    raise DigestMismatchError(f"{str(path)!r} changed while it was read. Run the command again.")
-            return submit(submission.request, uploads)
+    def _submit(self, submit: Submit[_Answer], submission: Submission) -> _Answer:
+        return submit_files(self.service.store, submit, submission.request, lambda: submission.files)
 
     def _see_through(
         self, ticket: Ticket[AnyRecord], read: Callable[[str], AnyRecord], progress: OnProgress | None

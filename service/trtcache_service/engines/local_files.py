@@ -1,0 +1,35 @@
+"""Submitting a request whose files lie on this machine, but outside the store."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TypeVar
+
+from trtcache.errors import BlobMissingError, DigestMismatchError
+from trtcache.request import BuildRequest
+from trtcache.store.blobs import Upload
+from trtcache.store.space import Reservation
+from trtcache.store.store import Store
+
+_Answer = TypeVar("_Answer")
+Submit = Callable[[BuildRequest, Mapping[str, Upload]], _Answer]
+
+
+def submit_files(
+    store: Store, submit: Submit[_Answer], request: BuildRequest, paths: Callable[[], Mapping[str, Path]]
+) -> _Answer:
+    """By digest first, so that a hit copies nothing. Only if the store lacks some is `paths` asked where they are."""
+    try:
+        return submit(request, {})
+    except BlobMissingError as error:
+        missing: list[str] = error.extra["missing"]
+    files = paths()
+    with ExitStack() as stack:
+        room = stack.enter_context(closing(Reservation(store)))
+        room.grow_to(sum(files[digest].stat().st_size for digest in missing))
+        uploads = {digest: stack.enter_context(closing(store.blobs.begin())) for digest in missing}
+        for digest, upload in uploads.items():
+            upload.copy_from(files[digest])
+            if upload.finish() != digest:
+                raise DigestMismatchError(f"{str(files[digest])!r} changed while it was read. Try again.")
+        return submit(request, uploads)
