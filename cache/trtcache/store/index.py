@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trtcache.store.counters import add_to_counters
 from trtcache.store.database import Database
 from trtcache.store.layout import Kind, is_key
 from trtcache.store.listing import WORDS, Position
@@ -136,8 +137,7 @@ class Index:
         return dict(self._rows("SELECT name, value FROM counters", (), (bool, _is_amount)))
 
     def count(self, amounts: Mapping[str, float]) -> None:
-        query = "INSERT INTO counters VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = value + excluded.value"
-        self._database.write(lambda db: db.executemany(query, amounts.items()))
+        self._database.write(lambda db: add_to_counters(db, amounts))
 
     def recall(self, identity: str) -> bytes | None:
         rows = self._rows("SELECT summary FROM summaries WHERE id = ?", (identity,), (lambda it: type(it) is bytes,))

@@ -43,8 +43,8 @@ class Store:
         self.pins = Pins(layout)
         self.aliases = StoredAliases(layout)
         self.jobs = Jobs(layout)
-        index_path = self._index_path(index_dir)
-        self.inventory = Inventory(layout, self.locks, self.entries, self.labels, index_path, self.mirrored)
+        self.index_path = self._index_path(index_dir)
+        self.inventory = Inventory(layout, self.locks, self.entries, self.labels, self.index_path, self.mirrored)
         self.index = self.inventory.index
         self.blobs = Blobs(layout, self.inventory.refresh)
         self.tables = Tables(layout, self.locks, self.inventory.refresh)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtcache.errors import UnavailableError
+from trtcache.store.states import State, state_of
 from trtcache.target import AvailableTarget
 from trtcache_service.build.probe import Probe
 from trtcache_service.build.survey import Survey
@@ -19,7 +20,7 @@ class _Answer:
     targets: list[AvailableTarget]
     fault: str | None
     library: str | None
-    library_state: object
+    library_state: State | None
     time: float
 
     @property
@@ -29,7 +30,7 @@ class _Answer:
     @property
     def is_void(self) -> bool:
         """As after an upgrade under a running service."""
-        return _file_state(self.library) != self.library_state or bool(self.fault and self.age > _FAULT_SECONDS)
+        return _library_state(self.library) != self.library_state or bool(self.fault and self.age > _FAULT_SECONDS)
 
 
 class Host:
@@ -76,7 +77,7 @@ class Host:
             targets, fault = available_targets(found), None
         except UnavailableError as error:
             targets, fault = [], error.detail
-        return _Answer(targets, fault, library, _file_state(library), time.monotonic())
+        return _Answer(targets, fault, library, _library_state(library), time.monotonic())
 
     def _renew(self, old: _Answer) -> None:
         try:
@@ -92,9 +93,8 @@ def available_targets(found: Survey) -> list[AvailableTarget]:
     return [AvailableTarget(**members) for members in found.targets()]
 
 
-def _file_state(path: str | None) -> object:
+def _library_state(path: str | None) -> State | None:
     try:
-        state = Path(path).stat() if path else None
+        return state_of(Path(path).stat()) if path else None
     except OSError:
         return None
-    return state and (state.st_ino, state.st_size, state.st_ctime_ns)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from trtcache.errors import ExternalDataMissingError
 from trtcache.graph.skeleton import point_at
 from trtcache.graph.weights import byte_size, external_span
+from trtcache.graph.wire import DELIMITED, encode_varint
 from trtcache.store.models import DATA_NAME, MODEL_NAME
 
 MAX_MODEL_BYTES = 2**31 - 2**20  # protobuf reads no more than 2 GiB
@@ -103,13 +104,7 @@ def _pieces(message: Any) -> list[bytes | _Span]:
 
 
 def _field_head(number: int, length: int) -> bytes:
-    head = bytearray()
-    for value in (number << 3 | 2, length):
-        while value >= 0x80:
-            head.append(value & 0x7F | 0x80)
-            value >>= 7
-        head.append(value)
-    return bytes(head)
+    return encode_varint(number << 3 | DELIMITED) + encode_varint(length)
 
 
 def _span(tensor: onnx.TensorProto) -> _Span:

@@ -25,13 +25,13 @@ from typing import Any, BinaryIO, NamedTuple
 from trtcache.client.files import file_sha256, is_stream, replacing
 from trtcache.errors import TrtcacheError
 from trtcache.graph.locations import files_beside
+from trtcache.store.counters import add_to_counters
 from trtcache.store.states import Watch
 from trtcache_service.build.probe import Probe
 from trtcache_service.cli.output import check_output
 from trtcache_service.cli.report import BuildReport
 
 _SLOT_DIGITS = 3  # notes share 4,096 names, so that their number is bounded
-_COUNT = "INSERT INTO counters VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = value + excluded.value"
 
 
 class Note(NamedTuple):
@@ -181,7 +181,7 @@ def _count_hit(note: Note) -> None:
     try:
         with closing(sqlite3.connect(f"{Path(note.index_file).as_uri()}?mode=rw", uri=True)) as index, index:
             index.execute("PRAGMA synchronous = NORMAL")
-            index.executemany(_COUNT, [("hits", 1), ("seconds_saved", note.build_seconds)])
+            add_to_counters(index, {"hits": 1, "seconds_saved": note.build_seconds})
             os.utime(Path(note.engine).parent)
     except sqlite3.Error:
         raise _DoubtError from None

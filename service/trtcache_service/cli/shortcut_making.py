@@ -65,7 +65,7 @@ class NoteTaker:
                 cache_dir=str(service.settings.cache_dir),
                 engine=str(service.store.layout.entry(key) / engine_name(key)),
                 sha256=hit.engine.sha256,
-                index_file=str(service.store._index_path(service.settings.index_dir)),
+                index_file=str(service.store.index_path),
                 build_seconds=hit.build_seconds or 0,
                 report=report(hit),
             )

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from trtcache.errors import PluginError, listed
+from trtcache.store.states import State, state_of
 from trtcache_service.build.plugins.elf import Library, parse_library
 
 # How a file registers with TensorRT: by exporting getCreators, by REGISTER_TENSORRT_PLUGIN, or by being imported.
@@ -58,7 +59,7 @@ class PluginDirectory:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder and folder.absolute()  # the loader would search for a bare name
-        self._known: dict[str, tuple[object, PluginFile]] = {}
+        self._known: dict[str, tuple[State, PluginFile]] = {}
 
     @property
     def folder(self) -> Path:
@@ -99,7 +100,7 @@ class PluginDirectory:
         try:
             with (self.folder / name).open("rb") as file:
                 status = os.fstat(file.fileno())
-                state = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+                state = state_of(status)
                 known = self._known.get(name)
                 if known and known[0] == state:
                     return known[1]
