@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
+
 from tests.support import models
 from trtcache.request import BuildRequest
 from trtcache.store.audit import audit
@@ -190,6 +192,18 @@ def quick_folder():
     """In memory where that can be had: hundreds of runs would spend their time on syncs."""
     with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
         yield Path(folder).resolve()
+
+
+@pytest.fixture
+def folder():
+    with quick_folder() as path:
+        yield path
+
+
+@pytest.fixture
+def desk(folder):
+    with Desk(folder) as opened:
+        yield opened
 
 
 def make_older(path, seconds):
