@@ -75,15 +75,16 @@ class Locks:
         """Held from reading a key's state in the bucket to storing it, so that an older one cannot come last."""
         return self._named(f"{checked_key(key)[:2]}.copying")
 
+    def timing(self, name: str) -> Lock:
+        """Held by a worker, with no other of these, while it merges its timings into the stored ones."""
+        return self._named(f"{name[:2]}.timing")
+
     def index(self) -> Lock:
         return self._named("index.lock")
 
     def try_own_job(self, key: str) -> int | None:
         """The right to run a key's job, if nobody has it. Take and release it only while `changing` the key."""
-        try:
-            return _open_locked(self._folder / f"{key}.job", fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return None
+        return _try_lock(self._folder / f"{key}.job")
 
     def disown_job(self, key: str, ownership: int) -> None:
         try:  # Nobody else has the file open, as that needs `changing`, so it can go without a race.
@@ -91,8 +92,19 @@ class Locks:
         finally:
             os.close(ownership)
 
+    def try_own_gpu(self, name: str) -> int | None:
+        """The turn to use a GPU, if nobody has it. It lasts until the descriptor is closed."""
+        return _try_lock(self._folder / f"{name}.gpu")
+
     def _named(self, name: str) -> Lock:
         return self._by_name.get(name) or self._by_name.setdefault(name, Lock(self._folder / name))
+
+
+def _try_lock(path: Path) -> int | None:
+    try:
+        return _open_locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return None
 
 
 def _open_locked(path: Path, operation: int) -> int:

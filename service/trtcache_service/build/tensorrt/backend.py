@@ -5,9 +5,10 @@ from functools import cached_property
 from trtcache.capabilities import Feature
 from trtcache.record import Progress
 from trtcache.store.layout import Layout
-from trtcache.store.timing import take_gpu
+from trtcache.store.locks import Locks
 from trtcache.target import Choice
 from trtcache_service.build.gpu.device import Device
+from trtcache_service.build.gpu.turns import take_gpu
 from trtcache_service.build.journal import Journal
 from trtcache_service.build.tensorrt.callbacks import Logger, implement
 from trtcache_service.build.tensorrt.library import load_tensorrt
@@ -29,7 +30,7 @@ class Backend:
         """The first use waits for a GPU and keeps it for the rest of the job. Work on the CPU goes before that."""
         if not self.choice.gpus:
             return None
-        gpu, self._gpu_lock = take_gpu(self.layout, self.choice.gpus, self._report_wait)
+        gpu = take_gpu(Locks(self.layout), self.choice.gpus, self._report_wait)
         self.journal.write("info", f"Using GPU {gpu.index}, {gpu.name}.")
         device = Device(gpu)
         if self.has(Feature.STANDARD_PLUGINS):  # the parser makes RoiAlign and others from them
