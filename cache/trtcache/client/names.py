@@ -28,7 +28,8 @@ def ready_engine(
         raise
     if wanted and (record.engine is None or record.engine.sha256 != wanted):
         raise gone
-    record.raise_if_failed()
+    if record.engine is None:  # a job that failed to save an engine's model has not taken the engine away
+        record.raise_if_failed()
     if record.parts:
         raise InvalidOptionsError(f"{key} is a model in parts, with no engine of its own. Fetch each part by its key.")
     if record.engine is None:

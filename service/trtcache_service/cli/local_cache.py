@@ -198,7 +198,7 @@ class LocalCache:
     def _tend_parts(self, whole: Record, progress: OnProgress | None) -> None:
         """Their jobs have keys of their own, and with no server nobody else takes over those of a stopped command."""
         for part in whole.parts or []:
-            if part.key and "blob" not in part.links:
+            if part.key:
                 self.service.runner.adopt(part.key)
         if progress and whole.progress:
             progress(whole.progress)

@@ -18,12 +18,12 @@ _LEAST_FIRST = ("failed", "cancelled", "building", "queued", "absent", "ready")
 
 
 def entry_record(store: Store, manifest: EngineManifest) -> Record:
-    key, engine = manifest.plan.key, manifest.engine
+    key, engine = manifest.plan.key, _engine_file(manifest)
     links = _links(store, key, log=True, events=True, info=has_info(manifest), calibration=bool(manifest.calibration))
     record = _record(
         manifest.plan,
         "ready",
-        engine=engine and EngineFile(size=engine.size, sha256=engine.sha256, kept=keeps_engine(manifest)),
+        engine=engine,
         calibration=manifest.calibration,
         accuracy=manifest.accuracy,
         miss=manifest.miss,
@@ -32,7 +32,7 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
         created_at=manifest.created_at,
         build_seconds=manifest.build_seconds,
         warnings=manifest.warnings,
-        links=links | ({"blob": f"/engines/{key}/blob?sha256={engine.sha256}"} if engine else {}),
+        links=links | _blob_link(key, engine),
     )
     return _with_parts(store, manifest, record) if manifest.parts else record
 
@@ -72,13 +72,17 @@ def key_record(store: Store, job: Job | None, key: str) -> Record | None:
 
 def job_record(store: Store, job: Job) -> Record:
     key = job.plan.key
-    calibration = None
+    calibration = engine = None
     with suppress(BucketDownError):  # those who wait for a job sit an outage out with it
         if (plan := job.plan.calibration) and (table := store.tables.get(plan.key)):
             calibration = table.use(was_cached=table.manifest.created_at < job.created_at)
+        # Such a job may have only the model to make. The engine can then be fetched, however the job fares.
+        if job.request.options.debug.save_model and (entry := store.entries.manifest(key)) and keeps_engine(entry):
+            engine = _engine_file(entry)
     return _record(
         job.plan,
         job.status,
+        engine=engine,
         calibration=calibration,
         progress=store.jobs.latest_progress(key) if job.status == "building" else None,
         labels=job.request.options.labels,
@@ -86,7 +90,7 @@ def job_record(store: Store, job: Job) -> Record:
         created_at=job.created_at,
         warnings=job.plan.warnings,
         error=job.error,
-        links=_links(store, key, log=True, events=True, calibration=bool(calibration)),
+        links=_links(store, key, log=True, events=True, calibration=bool(calibration)) | _blob_link(key, engine),
         miss=job.miss,
     )
 
@@ -105,6 +109,15 @@ def _record(plan: Plan, status: Status, **members: Any) -> Record:
         target=plan.engine_target,
         **members,
     )
+
+
+def _engine_file(manifest: EngineManifest) -> EngineFile | None:
+    engine = manifest.engine
+    return engine and EngineFile(size=engine.size, sha256=engine.sha256, kept=keeps_engine(manifest))
+
+
+def _blob_link(key: str, engine: EngineFile | None) -> dict[str, str]:
+    return {"blob": f"/engines/{key}/blob?sha256={engine.sha256}"} if engine else {}
 
 
 def _links(store: Store, key: str, **present: bool) -> dict[str, str]:
