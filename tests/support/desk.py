@@ -134,6 +134,13 @@ class Desk:
         with patch.object(runner, "run_in_worker", self.worker):
             self._pool.shutdown(jobs)
 
+    def work_on(self, key, worker):
+        """Run one key's job ahead of its turn."""
+        (call,) = (call for call in self._pool.calls if call.args[0] == key)
+        self._pool.calls.remove(call)
+        with patch.object(runner, "run_in_worker", worker):
+            call()
+
     def build(self, order, **options):
         key = self.submit(order, **options).key
         self.work()

@@ -13,7 +13,7 @@ from trtcache.store.entries import Entries
 from trtcache.store.index import Index, Item, Listed
 from trtcache.store.labels import Labels
 from trtcache.store.layout import KINDS, MANIFEST, Kind, Layout, is_key, keys_in
-from trtcache.store.listing import position_of, tags_of
+from trtcache.store.listing import part_tag, position_of, tags_of
 from trtcache.store.locks import Locks
 from trtcache.store.scratch import size_of
 
@@ -99,10 +99,10 @@ class Inventory:
             return None
         listed = None
         if kind == "engines" and (manifest := self._entries.manifest(key)):
+            tags = tags_of(manifest.plan, self._labels.get(key)) | set(map(part_tag, manifest.part_keys))
             listed = Listed(
                 created=position_of(manifest.created_at, key)[0],
-                tags=tags_of(manifest.plan, self._labels.get(key))
-                | ({f"digest:{manifest.engine.sha256}"} if manifest.engine else set()),
+                tags=tags | ({f"digest:{manifest.engine.sha256}"} if manifest.engine else set()),
                 calibration=manifest.calibration.key if manifest.calibration else None,
             )
         return Item(kind, key, self.size(kind, key), used, listed)

@@ -44,6 +44,11 @@ def tags_of(plan: Plan, labels: dict[str, str]) -> set[str]:
     }
 
 
+def part_tag(key: str) -> str:
+    """Of each partitioned model that has this engine among its parts."""
+    return f"part:{key}"
+
+
 def similarity_tags(plan: Plan) -> list[str]:
     """The same model, one with other weights, and one with the same inputs."""
     digests = {"graph_hash": plan.graph_hash, "structure": plan.structure, "interface": plan.interface}

@@ -83,6 +83,11 @@ class EngineManifest(Sealed):
     created_at: datetime
     build_seconds: float
 
+    @property
+    def part_keys(self) -> list[str]:
+        """Of the engines among its parts."""
+        return [stored.part.key for stored in self.parts if stored.part.key]
+
 
 class TableManifest(Sealed):
     key: str

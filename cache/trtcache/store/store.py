@@ -102,7 +102,7 @@ class Store:
     def pinned_parts(self) -> dict[str, str]:
         """The engines of pinned, partitioned models, each with the whole one's key."""
         entries = filter(None, map(self.entries.manifest, self.pins.all()))
-        return {it.part.key: entry.plan.key for entry in entries for it in entry.parts if it.part.key}
+        return {key: entry.plan.key for entry in entries for key in entry.part_keys}
 
     def list_entry(self, manifest: EngineManifest, labels: dict[str, str]) -> None:
         """Merge labels into an entry's and bring the index up to date. Call while `changing` the key."""

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from trtcache.options import Options
 from trtcache.record import Record
-from trtcache.store.manifest import FileDigest, StoredPart
+from trtcache.store.listing import part_tag
+from trtcache.store.manifest import EngineManifest, FileDigest, StoredPart
 from trtcache.store.store import Store
 from trtcache_service.engines.local_files import Submit, submit_files
+from trtcache_service.jobs.interface import Runner
 
 _WISHES = ("use_static_engine", "inspector_serialize", "debug", "labels")  # which no key covers
 
@@ -36,3 +38,18 @@ def submit_parts(
             stored = stored.model_copy(update={"part": stored.part.model_copy(update={"key": record.key})})
         results.append((stored, record))
     return results
+
+
+def cancel_parts(store: Store, runner: Runner, removed: EngineManifest) -> None:
+    """Stop building the parts of a model that is gone, but for those that are pinned or that another model has.
+
+    Call with no key's lock.
+    """
+    store.catch_up()
+    store.inventory.reconcile()
+    kept = store.kept_keys()
+    for key in removed.part_keys:
+        if key not in kept and not store.index.page({part_tag(key)}, None, 1):
+            with store.locks.changing(key):
+                if (job := runner.engine_job(key)) and job.is_active:
+                    runner.cancel(job)

@@ -30,7 +30,7 @@ from trtcache_service.engines.exports import Exports
 from trtcache_service.engines.feed import ProgressFeed
 from trtcache_service.engines.files import Files, unknown_key
 from trtcache_service.engines.housekeeping import Housekeeper
-from trtcache_service.engines.parts import submit_parts
+from trtcache_service.engines.parts import cancel_parts, submit_parts
 from trtcache_service.engines.records import key_record
 from trtcache_service.jobs.builders import LocalBuilders
 from trtcache_service.jobs.interface import Builders, PluginList, Runner
@@ -169,7 +169,7 @@ class EngineService:
             self.store.pins.remove(key)
 
     def delete(self, key: str) -> None:
-        """Cancel an active job; otherwise remove what the key has."""
+        """Cancel an active job; otherwise remove what the key has, and stop the builds of its parts."""
         self.store.look_again(key)
         with self.store.locks.space(), self.store.locks.changing(key):
             if self.store.pins.has(key):
@@ -185,5 +185,8 @@ class EngineService:
                 self.runner.forget(job)
             elif self.runner.job(key):  # it is the key of a table
                 raise unknown_key(key)
+            entry = self.store.entries.manifest(key)
             if not self.store.remove(key) and job is None:
                 raise unknown_key(key)
+        if entry and entry.parts:
+            cancel_parts(self.store, self.runner, entry)
