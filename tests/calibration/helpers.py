@@ -1,25 +1,14 @@
 """Small models and datasets for the calibration tests."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import pytest
 from onnx_ir.passes.common import NameFixPass
 
 from trtcache.signature import InputSpec
 from trtcache_calibration.datasets import Dataset
-
-_SAMPLES = Path(__file__).resolve().parents[3] / "shared" / "samples"
-
-
-def sample(relative_path):
-    path = _SAMPLES / relative_path
-    if not path.exists():
-        pytest.skip(f"the sample {relative_path} is not beside this checkout")
-    return path
 
 
 def normal(*shape, seed=0, dtype=np.float32):

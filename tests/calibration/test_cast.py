@@ -6,7 +6,8 @@ import onnx_ir as ir
 import pytest
 
 from tests.calibration.cast_helpers import kept_results, lower, operators_of, run
-from tests.calibration.helpers import make_model, normal, sample, with_external_weights
+from tests.calibration.helpers import make_model, normal, with_external_weights
+from tests.support.models import sample
 from trtcache_calibration import cast_plan
 from trtcache_calibration.cast import simulate
 

@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from tests.calibration.helpers import input_specs, make_dataset, make_model, normal, sample, with_external_weights
+from tests.calibration.helpers import input_specs, make_dataset, make_model, normal, with_external_weights
+from tests.support.models import sample
 from trtcache.errors import InvalidCalibrationError, InvalidModelError, InvalidOptionsError, UnsupportedOperatorError
 from trtcache_calibration.collect import collect
 from trtcache_calibration.datasets import Dataset

@@ -9,7 +9,7 @@ from onnxruntime.quantization import write_calibration_table
 from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
 from onnxruntime.quantization.CalTableFlatBuffers.TrtTable import TrtTable
 
-from tests.calibration.helpers import sample
+from tests.support.models import sample
 from trtcache.errors import InvalidCalibrationError, InvalidOptionsError
 from trtcache_calibration.table_formats import MAX_TABLE_BYTES, SuppliedTable, read_table, write_table
 from trtcache_calibration.tables import table_name

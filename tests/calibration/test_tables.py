@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.calibration.helpers import sample
+from tests.support.models import sample
 from trtcache.errors import InvalidCalibrationError
 from trtcache_calibration.tables import format_table, parse_table, table_name
 

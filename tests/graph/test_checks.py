@@ -1,15 +1,13 @@
 """Well-formed models that TensorRT cannot build, or would build into something else."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from tests.graph.models import FUNCTION, affine, parse, quantized, ramp, sparse, summary_at, summary_of
+from tests.support.models import sample
 from trtcache.errors import InvalidModelError, UnsupportedOperatorError
 from trtcache.signature import InputSpec
 
-SAMPLES = Path(__file__).parents[3] / "shared/samples/onnx"
 ONE = "g (float[4] x) => (float[4] y)"
 PAIR = "q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)"
 SCALE = np.array(0.5, np.float32)
@@ -134,9 +132,8 @@ def test_the_input_signature():
     )
 
 
-@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample models are not here")
 def test_models_of_real_exporters():
-    for path in SAMPLES.glob("*.onnx"):
+    for path in sample("onnx").glob("*.onnx"):
         if "qlinearconv" in path.name:
             with pytest.raises(UnsupportedOperatorError, match="QLinearConv node"):
                 summary_at(path)
