@@ -18,7 +18,7 @@ from trtcache_calibration.tables import table_name
 CONVOLUTIONS = {"Conv", "ConvTranspose"}
 KEEP_FLOAT = "keep_float"
 
-_WEIGHTED_OPERATORS = CONVOLUTIONS | {"Gemm", "MatMul"}
+WEIGHTED_OPERATORS = CONVOLUTIONS | {"Gemm", "MatMul"}
 _MIN_CHANNELS = 16  # INT8 kernels pad channels, so below this they cost accuracy and gain no speed
 _SMALLEST_SCALE = {"float32": 2.0**-126, "float16": 2.0**-24}
 
@@ -98,7 +98,7 @@ def activation_scale(value: ir.Value, table: Mapping[str, float], dtype: np.dtyp
 
 def has_weights(node: ir.Node, constants: set[ir.Value]) -> bool:
     """A product of two activations, as in attention, has none. One of two constants is folded away."""
-    if node.domain or node.op_type not in _WEIGHTED_OPERATORS:
+    if node.domain or node.op_type not in WEIGHTED_OPERATORS:
         return False
     return sum(value in constants for value in node.inputs[:2]) == 1
 

@@ -13,9 +13,8 @@ from blake3 import blake3
 from trtcache.errors import InvalidCalibrationError, InvalidOptionsError, listed
 from trtcache.signature import TableMatch
 from trtcache_calibration.constants import find_constants
+from trtcache_calibration.layers import WEIGHTED_OPERATORS
 from trtcache_calibration.tables import table_name
-
-_WEIGHTED_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def _layer_inputs(model: ir.Model, constants: set[ir.Value]) -> list[str]:
     names = (
         node.inputs[0].name
         for node in model.graph
-        if node.op_type in _WEIGHTED_OPERATORS
+        if node.op_type in WEIGHTED_OPERATORS
         and [value in constants for value in node.inputs[:2]] == [False, True]
         and node.inputs[0] is not None
     )

@@ -20,8 +20,7 @@ def test_plugins_of_every_style_build_one_engine(tmp_path):
     }
     folder = plugins.install(tmp_path, files | {"unnamed.py": b"raise SystemExit"})
     built = build(folder, [*files, "libdynamic.so"], plugins.model("ScaleBy", "Static", "Both", "InPython", domain=""))
-    assert built.provided == ["ScaleBy", "Static", "Both", "InPython"]
-    assert all(operator.encode() in built.engine for operator in built.provided)
+    assert all(operator in built.engine for operator in (b"ScaleBy", b"Static", b"Both", b"InPython"))
     assert built.digests == Catalogue(folder).resolve(list(files))
     assert [(entry["name"], entry["style"], entry["operators"][0]["name"]) for entry in built.needed] == [
         ("libboth.so", "dynamic", "Both"),

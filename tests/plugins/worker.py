@@ -55,7 +55,6 @@ def _build(folder, digests, scratch, proto, *, embed=False, overwrite=None, run=
         engine=bytes(builder.build_serialized_network(network, config)),
         others_parsed=[parse(other)[0] for other in others],
         others_matched=[bool(plugins.needed_by(other)) for other in others],
-        provided=[node.op_type for node in model.graph if plugins.provides(node)],
         needed=plugins.needed_by(model, embedded=embed),
         digests=plugins.digests,
         output=_run(proto, plugins.operator_libraries()) if run else None,

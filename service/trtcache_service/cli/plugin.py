@@ -4,7 +4,6 @@ import json
 import shlex
 import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -107,11 +106,12 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def _chosen(backend: str | None) -> str:
-    from trtcache_service.build.plugins.installed import CLASSIC, MODULES, RTX
+    from trtcache_service.build.plugins.installed import MODULES
+    from trtcache_service.build.tensorrt.library import default_backend
 
     name = (backend or "").strip().lower()
     if name in ("", "auto"):
-        return CLASSIC if find_spec(MODULES[CLASSIC]) else RTX
+        return default_backend()
     if name not in MODULES:
         raise InvalidOptionsError(f"--backend or TRTCACHE_BACKEND is {backend!r}. Give one of {listed(MODULES)}.")
     return name

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from trtcache.capabilities import CLASSIC, RTX
 from trtcache_service.build.plugins.dynamic_loader import add_alias, loaded_path
 
-RTX, CLASSIC = "tensorrt-rtx", "tensorrt"
 MODULES = {RTX: "tensorrt_rtx", CLASSIC: "tensorrt"}
 
 _TITLES = {RTX: "TensorRT-RTX", CLASSIC: "TensorRT"}

@@ -28,10 +28,6 @@ class LoadedPlugins:
     providers: dict[Operator, str] = field(default_factory=dict)
     digests: PluginDigests = field(default_factory=PluginDigests)
 
-    def provides(self, node: ir.Node) -> bool:
-        """The parser's supports_operator knows nothing of plugins."""
-        return operator_for(node, self.providers) is not None
-
     def operator_libraries(self) -> list[Path]:
         """For ONNX Runtime's register_custom_ops_library."""
         return [self.folder / file.name for file in self.files if file.for_onnxruntime]
