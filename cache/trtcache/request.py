@@ -62,8 +62,10 @@ def load_json_object(data: bytes, what: str) -> dict[str, Any]:
             raise InvalidOptionsError(f"{what} is empty. Write a JSON object in it.")
         value = json.loads(text, object_pairs_hook=_without_duplicates)
     except (ValueError, RecursionError) as error:
+        rest = error.doc[error.pos :].splitlines()[:1] if isinstance(error, json.JSONDecodeError) else []
+        place = f", at {rest[0][:40]!r}" if rest else ""
         raise InvalidOptionsError(
-            f"{what} is not valid JSON: {error}. JSON has double quotes, no comments and no trailing commas."
+            f"{what} is not valid JSON: {error}{place}. JSON has double quotes, no comments and no trailing commas."
         ) from None
     if not isinstance(value, dict):
         raise InvalidOptionsError(f"{what} must be a JSON object, in braces.")

@@ -24,6 +24,7 @@ def test_ls_stats_and_pin_beside_a_server(server):
     trtcache(server.cache, "pin", key[:12].upper())
     problem(server.client.delete(f"/engines/{key}"), 409, "in_use")
     assert trtcache(server.cache, "ls", "--label", "upkeep", "--json")["items"] == [server.get(record).json()]
+    assert trtcache(server.cache, "ls", "--label", "upkeep", "--status", "absent", "--json")["items"] == []
     _, row = trtcache(server.cache, "ls", "--label", "upkeep").splitlines()
     assert row.startswith(f"{key[:12]}  ready, pinned  fp32")
     assert row.endswith(r"upkeep=a\x1b[2Jb")

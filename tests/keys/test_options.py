@@ -44,6 +44,7 @@ ERRORS = [
     ('{"profiles": {"x": [1]}}', "profiles: Input should be a valid list"),
     ('{"calibration": {"percentile": NaN}}', "finite number"),
     ("{'precision': 'fp32'}", "JSON has double quotes"),
+    ("```json\n{}\n```", "at '```json'"),
     ("[]", "must be a JSON object"),
     (b'{"labels": {"a": "\xff"}}', "not valid JSON"),
     ("[" * 100_000, "not valid JSON"),

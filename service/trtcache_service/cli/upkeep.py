@@ -14,7 +14,7 @@ from trtcache_service.cli.report import printable, say
 if TYPE_CHECKING:
     from trtcache.record import Record
 
-_Status = Literal["queued", "building", "ready", "failed", "cancelled"]
+_Status = Literal["queued", "building", "ready", "failed", "cancelled", "absent"]
 
 
 @with_flag_groups
@@ -23,7 +23,7 @@ def ls(
     status: Annotated[_Status | None, Option(case_sensitive=False)] = None,
     precision: Annotated[Literal["fp32", "fp16", "bf16", "int8"] | None, Option(case_sensitive=False)] = None,
     graph_hash: str | None = None,
-    target: Annotated[list[str] | None, Option(help="A backend, version, platform or compute capability.")] = None,
+    target: Annotated[list[str] | None, Option(help="A backend, version, platform, GPU or compute capability.")] = None,
     label: Annotated[list[str] | None, Option(help="NAME or NAME=VALUE.")] = None,
     search: Annotated[str | None, Option(help="A piece of the key, the graph hash or a label.")] = None,
     limit: Annotated[int | None, Option(min=1, max=10**18, help="Default: all.")] = None,
