@@ -33,3 +33,10 @@ def test_every_file_is_served_and_revalidated(server):
 @pytest.mark.parametrize("name", ["", "ui", "index.html", "nothing.js", "..%2Fsettings.py", "%00"])
 def test_nothing_else_is_served(server, name):
     assert "has no file" in problem(server.client.get(f"/web/{name}"), 404, "not_found")
+
+
+def test_the_openapi_page_takes_its_files_from_the_service(server):
+    urls = re.findall(r"""(?:href=|src=|url: )["'](.*?)["']""", server.client.get("/docs").text)
+    assert [url for url in urls if ":" in url or url.startswith("/")] == []
+    types = {server.client.get(url).raise_for_status().headers["content-type"].partition(";")[0] for url in urls}
+    assert types == {"text/css", "image/svg+xml", "text/javascript", "application/json"}

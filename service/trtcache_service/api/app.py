@@ -21,6 +21,7 @@ from trtcache_service.api import (
     upkeep_routes,
     web_routes,
 )
+from trtcache_service.api.docs_page import add_docs_page
 from trtcache_service.api.gateway import Gateway
 from trtcache_service.api.metrics import Metrics
 from trtcache_service.api.openapi import add_referenced_schemas
@@ -59,12 +60,14 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         version=version("trtcache"),
         summary="Builds each TensorRT engine once and serves it to everyone who needs it.",
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.settings = settings or Settings.from_flags()
     app.state.metrics = Metrics()
     add_problem_handlers(app)
+    add_docs_page(app)
     for routes in (
         engine_routes,
         file_routes,
