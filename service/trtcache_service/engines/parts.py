@@ -47,9 +47,8 @@ def cancel_parts(store: Store, runner: Runner, removed: EngineManifest) -> None:
     """
     store.catch_up()
     store.inventory.reconcile()
-    kept = store.kept_keys()
     for key in removed.part_keys:
-        if key not in kept and not store.index.page({part_tag(key)}, None, 1):
+        if not (store.pins.has(key) or store.index.page({part_tag(key)}, None, 1)):
             with store.locks.changing(key):
                 if (job := runner.engine_job(key)) and job.is_active:
                     runner.cancel(job)
