@@ -155,3 +155,21 @@ def test_a_partitioned_model_lists_its_parts(tab, server):
     assert started.value.path().read_bytes() == server.client.get(rest["links"]["model"]).content
     tab.rows("Parts").get_by_role("link").click()
     expect(tab.rows("Layers").first).to_be_visible()
+
+
+def test_the_badge_names_the_type_of_all_that_is_not_int8(tab, server, pair):
+    options = {"precision": "int8", "remainder": "fp16"}
+    planned = server.post(pair.model, options, calibration_data=pair.data, dry_run=True).json()
+    record = pair.int8 | {"key_parts": planned["key_parts"]}
+    tab.page.route(f"**/engines/{record['key']}", lambda it: it.fulfill(json=record))
+    tab.open_engine(record)
+    expect(tab.page.get_by_text("INT8+FP16", exact=True)).to_be_visible()
+
+
+def test_cancelling_a_model_in_parts_leads_back_to_the_list(tab, pair):
+    record = pair.fp32 | {"status": "building", "engine": None, "parts": []}
+    tab.page.route(f"**/engines/{record['key']}", lambda it: it.fulfill(json=record))
+    tab.page.route("**/events", lambda it: it.fulfill(body=""))
+    tab.open_engine(record)
+    tab.press("Cancel build")
+    expect(tab.section("Hit rate")).to_be_visible()

@@ -22,7 +22,8 @@ export function actions(record, aliases, outlet, page) {
   const remove = action(isActive(record) ? "Cancel build" : "Delete", outlet, async () => {
     if (!confirm(isActive(record) ? "Cancel this build for all who wait for it?" : `Delete ${shortKey(key)}?`)) return;
     await request(links.self, { method: "DELETE" });
-    if (isActive(record)) page.reload();
+    // A model in parts is removed, and leaves no cancelled job to show.
+    if (isActive(record) && !record.parts) page.reload();
     else location.hash = "#/";
   });
   const name = action("Alias…", outlet, () =>

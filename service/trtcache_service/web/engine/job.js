@@ -8,6 +8,8 @@ import { section } from "../ui/widgets.js";
 
 const STEPS = {
   load: "Loading the model",
+  fold: "Folding constants",
+  analyse: "Finding what TensorRT supports",
   calibrate: "Calibrating",
   lower: "Lowering the precision",
   check: "Checking the accuracy",

@@ -49,6 +49,6 @@ function builtWith({ memory, plugins, options }) {
         .map(setting)
         .join(" · "),
     ],
-    plugins.length > 0 && ["Plugins", plugins.map((plugin) => plugin.name ?? plugin).join(", ")],
+    plugins.length > 0 && ["Plugins", plugins.map((plugin) => plugin.name).join(", ")],
   );
 }

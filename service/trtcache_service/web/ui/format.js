@@ -63,7 +63,7 @@ export function hardware(target) {
 }
 
 export function precisionOf(record) {
-  const remainder = record.key_parts.options?.remainder;
+  const remainder = record.key_parts.lowering?.remainder;
   return [record.precision, remainder].filter(Boolean).join("+").toUpperCase();
 }
 
