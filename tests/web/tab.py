@@ -13,7 +13,7 @@ class Tab:
         page.set_default_timeout(60_000)
         page.on("request", lambda request: self._requests.append(request.url))
         page.on("pageerror", lambda error: self._faults.append(str(error)))
-        page.on("console", lambda message: message.type in ("error", "warning") and self._faults.append(message.text))
+        page.on("console", self._logged)
         page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else self._alerted(dialog))
 
     def begin(self, server):
@@ -30,6 +30,11 @@ class Tab:
         self.page.evaluate("sessionStorage.clear()")
         expected = [f"the server responded with a status of {status} " for status in self.expected_statuses]
         return [fault for fault in self._faults if not any(it in fault for it in expected)], self._requests
+
+    def _logged(self, message):
+        # The browser asks for the icon in its own time, outside of a test's routes, and even once that test has ended.
+        if message.type in ("error", "warning") and not message.location["url"].endswith("/icon.svg"):
+            self._faults.append(message.text)
 
     def _alerted(self, dialog):
         self._faults.append(f"{dialog.type}: {dialog.message}")

@@ -69,7 +69,6 @@ def test_a_running_job_is_kept_up_to_date_without_taking_the_focus(tab, server):
 def test_it_works_under_a_path_prefix(tab, pair):
     served, tab.root = tab.root, f"{tab.root}tools/trtcache/"  # the fixture fails any request outside of it
     tab.page.route(f"{tab.root}**", lambda it: it.continue_(url=it.request.url.replace(tab.root, served)))
-    tab.expected_statuses.add(404)  # the browser may ask for the tab's icon outside of that route
     tab.open("?label=suite%3Dweb-pair&precision=int8")
     tab.rows("Engines").get_by_role("link", name="fragile.onnx").click()
     expect(tab.section("Calibration").get_by_role("img")).to_be_visible()
