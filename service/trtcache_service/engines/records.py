@@ -112,8 +112,9 @@ def _record(plan: Plan, status: Status, **members: Any) -> Record:
 
 
 def _engine_file(manifest: EngineManifest) -> EngineFile | None:
-    engine = manifest.engine
-    return engine and EngineFile(size=engine.size, sha256=engine.sha256, kept=keeps_engine(manifest))
+    if (engine := manifest.engine) is None:
+        return None
+    return EngineFile(size=engine.size, sha256=engine.sha256, kept=keeps_engine(manifest))
 
 
 def _blob_link(key: str, engine: EngineFile | None) -> dict[str, str]:
