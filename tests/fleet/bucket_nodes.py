@@ -1,12 +1,17 @@
 """Nodes in this process that share a bucket. No chore runs, so a test decides when each hears of the others."""
 
+import io
 import os
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from botocore.awsrequest import AWSResponse
+from urllib3 import HTTPResponse
+
 from tests.fleet.bucket_server import NAME
 from tests.support.desk import Desk, quick_folder, recording
+from trtcache.store.outage import BucketDownError
 from trtcache.store.store import Store
 
 
@@ -24,17 +29,41 @@ class Node(Desk):
     @contextmanager
     def requests(self):
         """The calls that it makes of the bucket, each as its operation and parameters."""
-        calls, objects = [], self.store.objects
+        calls = []
+        with self._listening("before-parameter-build", lambda model, params, **_: calls.append((model.name, params))):
+            yield calls
 
-        def note(model, params, **_):
-            calls.append((model.name, params))
+    def intercepted(self, answer):
+        """Each request goes to `answer` first. That gives a status and a body, or None to let the server have it."""
 
-        events = [client.meta.events for client in (objects._client, objects.transfer_client)]
-        for it in events:
-            it.register("before-parameter-build.s3", note)
-        yield calls
-        for it in events:
-            it.unregister("before-parameter-build.s3", note)
+        def intercept(request, **_):
+            if (given := answer(request)) is None:
+                return None
+            body = io.BytesIO(b"" if request.method == "HEAD" else given[1])
+            return AWSResponse(request.url, given[0], {}, HTTPResponse(body, preload_content=False))
+
+        return self._listening("before-send", intercept)
+
+    @contextmanager
+    def _listening(self, event, listener):
+        objects = self.store.objects
+        emitters = [client.meta.events for client in (objects._client, objects.transfer_client)]
+        for it in emitters:
+            it.register(f"{event}.s3", listener)
+        try:
+            yield
+        finally:
+            for it in emitters:
+                it.unregister(f"{event}.s3", listener)
+
+    def do_chores(self):
+        for chore in self.store.chores():
+            with suppress(BucketDownError):  # as a server, which logs it and goes on
+                chore()
+
+
+def refusal(status, code):
+    return status, f"<Error><Code>{code}</Code></Error>".encode()
 
 
 class Fleet:

@@ -1,14 +1,33 @@
 import pytest
 
+from tests.fleet.bucket_nodes import fleet_on
 from tests.fleet.bucket_server import BucketServer
 from tests.fleet.machines import Farm
 from tests.fleet.temporal_server import TemporalServer
+
+
+def pytest_collection_modifyitems(items):
+    """No flag shortens the 15 seconds in which SeaweedFS takes no writes, so the files that need none run in them."""
+    waiting = {item.path for item in items if "bucket_server" in item.fixturenames}
+    items.sort(key=lambda item: item.path in waiting)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _early_bucket(request):
+    if any("bucket_server" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("bucket_server")
 
 
 @pytest.fixture(scope="session")
 def bucket_server(tmp_path_factory):
     with BucketServer(tmp_path_factory.mktemp("bucket")) as running:
         yield running
+
+
+@pytest.fixture
+def fleet(bucket_server):
+    with fleet_on(bucket_server) as it:
+        yield it
 
 
 @pytest.fixture(scope="module")

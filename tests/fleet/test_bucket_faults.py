@@ -6,26 +6,19 @@ import sys
 
 import pytest
 
-from tests.fleet.bucket_nodes import fleet_on
 from tests.fleet.bucket_server import NAME
 from tests.support import models
 from tests.support.desk import Order, flip
 from trtcache.errors import BlobMissingError, InvalidOptionsError, NotFoundError, UnavailableError
 from trtcache.store import outage
 from trtcache.store.audit import audit
-from trtcache.store.bucket import guards, transfers
+from trtcache.store.bucket import transfers
 from trtcache.store.bucket.objects import Objects
 from trtcache.store.layout import engine_name
 from trtcache.store.manifest import DamagedError, FileDigest
 from trtcache.store.outage import BucketDownError
 
 pytestmark = pytest.mark.fleet
-
-
-@pytest.fixture
-def fleet(bucket_server):
-    with fleet_on(bucket_server) as it:
-        yield it
 
 
 def test_a_damaged_copy_is_fetched_again_and_the_bucket_is_left_alone(fleet):
@@ -52,7 +45,7 @@ def test_a_damaged_copy_is_fetched_again_and_the_bucket_is_left_alone(fleet):
     ],
 )
 def test_damage_in_the_bucket_is_a_miss_and_the_next_request_rebuilds(fleet, damage, folder, ending):
-    first, second, order = fleet.node(), fleet.node(), Order("int8")
+    first, second, order = fleet.node(), fleet.node(), Order("int8" if folder == "calibration/" else "fp32")
     old = first.build(order)
     first.service.pin(old.key)
     getattr(fleet, damage)(fleet.name(folder, ending))
@@ -115,7 +108,7 @@ def test_a_job_outlasts_a_lost_answer_to_each_of_its_writes(fleet, monkeypatch, 
 
         return lose_first_answer
 
-    for write in (objects.put, objects.try_put, objects.delete):
+    for write in (objects.put, objects.try_put, objects.delete, objects.delete_if):
         monkeypatch.setattr(objects, write.__name__, losing(write))
     node.work()
     monkeypatch.undo()
@@ -138,19 +131,6 @@ def test_a_node_starts_and_serves_its_hits_while_the_bucket_is_down(fleet, monke
         with pytest.raises(BucketDownError, match="does not answer"):
             restarted.submit(Order())
         assert restarted.store.jobs.all() == []
-
-
-def test_the_guard_of_a_dead_node_holds_until_it_has_expired(fleet, monkeypatch):
-    node = fleet.node()
-    key = node.build(Order()).key
-    fleet.write("locks/references", b"of a node that was killed")
-    monkeypatch.setattr(guards, "_WAIT_SECONDS", 0.01)
-    with pytest.raises(BucketDownError, match="Another node"):
-        node.service.pin(key)
-    assert fleet.names("pins/") == []
-    monkeypatch.setattr(guards, "_LIFETIME_SECONDS", -5)
-    node.service.pin(key)
-    assert (fleet.names("pins/"), fleet.names("locks/")) == ([f"pins/{key}"], [])
 
 
 def test_a_directory_and_a_bucket_that_do_not_belong_together_are_refused(fleet, bucket_server):

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.fleet.bucket_nodes import fleet_on
 from tests.support import models
 from tests.support.desk import Order, recording
 from trtcache.errors import (
@@ -22,12 +21,6 @@ from trtcache.store.layout import info_name
 from trtcache_service.engines.histograms import histograms
 
 pytestmark = pytest.mark.fleet
-
-
-@pytest.fixture
-def fleet(bucket_server):
-    with fleet_on(bucket_server) as it:
-        yield it
 
 
 def test_an_empty_node_lists_and_serves_everything_and_fetches_only_what_is_read(fleet, monkeypatch):
@@ -217,3 +210,12 @@ def test_large_files_travel_in_parts(fleet):
         assert models.digest(second.store.blobs.paths([digest], {})[digest].read_bytes()) == digest
     assert [operation for operation, _ in sent].count("UploadPart") == 3
     assert len([params for _, params in fetched if "Range" in params]) == 3
+
+
+def test_equal_bytes_that_are_spooled_again_get_their_own_ten_minutes(fleet):
+    node, key, path = fleet.node(), "a" * 64, fleet.folder / "engine"
+    for _ in range(2):
+        path.write_bytes(b"engine")
+        with node.requests() as calls:
+            node.store.spool.put(key, hashlib.sha256(b"engine").hexdigest(), path)
+        assert "PutObject" in dict(calls)

@@ -5,7 +5,6 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from tests.fleet.bucket_nodes import fleet_on
 from tests.support import models
 from tests.support.desk import Order, flip, recording
 from tests.support.server import eventually
@@ -15,12 +14,6 @@ from trtcache.store.layout import engine_name
 from trtcache_service.cli.commands import app
 
 pytestmark = pytest.mark.fleet
-
-
-@pytest.fixture
-def fleet(bucket_server):
-    with fleet_on(bucket_server) as it:
-        yield it
 
 
 def _let_grace_pass(node, monkeypatch):
@@ -115,6 +108,28 @@ def test_prune_spares_what_comes_into_use_while_it_runs(fleet, monkeypatch):
     assert pruner.engine(pinned.key) == node.engine(pinned.key)
 
 
+def test_prune_spares_the_table_of_an_engine_whose_node_died_before_its_note(fleet, monkeypatch):
+    node, pruner = fleet.node(), fleet.node()
+    pruner.listed()
+    key = node.build(Order("int8")).key
+    for note in fleet.names("changes/"):
+        fleet.delete(note)
+    _let_grace_pass(pruner, monkeypatch)
+    fleet.write(uses.use_name("engines", key), b"")
+    monkeypatch.setattr(pruner.store, "catch_up", lambda: None)  # or the leap in time makes it compare
+    pruner.store.collect(0, dry_run=False)
+    assert pruner.files.table(key) == recording().table
+
+
+def test_a_command_marks_all_its_uses_before_it_ends(fleet, monkeypatch):
+    monkeypatch.setattr(uses, "_BATCH", 2)
+    store = fleet.node().store
+    for digit in "01234":
+        store.usage.note("engines", digit * 64)
+    store.close()
+    assert len(fleet.names("uses/engines/")) == 5
+
+
 def test_one_command_moves_a_directory_in(fleet):
     old, order, contested = fleet.node("old", bucket=None), Order("int8", labels={"team": "vision"}), Order()
     first, second, damaged, _ = (old.build(it).key for it in (order, Order(), Order(), contested))
@@ -125,7 +140,8 @@ def test_one_command_moves_a_directory_in(fleet):
     flip(old.layout.entry(damaged) / engine_name(damaged))
     record, engine, alias = old.service.record(first), old.engine(first), old.service.aliases.get("detector:prod")
     other = fleet.node()
-    other.service.aliases.set("taken", [other.build(contested).key])
+    old.store.labels.merge(contested.key, {"by": "directory", "team": "vision"})
+    other.service.aliases.set("taken", [other.build(contested, labels={"by": "bucket"}).key])
 
     def move_in():
         flags = ["--cache-dir", str(old.layout.cache_dir), "--bucket", fleet.url, "--json"]
@@ -144,6 +160,7 @@ def test_one_command_moves_a_directory_in(fleet):
         assert (node.service.record(first), node.engine(first)) == (record, engine)
         assert node.service.aliases.get("detector:prod") == alias
         assert node.service.aliases.get("taken").keys == [contested.key]
+        assert node.service.record(contested.key).labels == {"by": "bucket", "team": "vision"}
         assert node.submit(order, upload=False).cached
     assert tier.engine(contested.key) == other.engine(contested.key)
     assert other.store.blobs.size(order.request().calibration_data)

@@ -72,7 +72,10 @@ class Collection:
                     self._items[folder][key].append(it)
         self._needed = {need for job in jobs if job.is_active for need in needs_of(job)}
         self._needed |= {(kind, key) for key in self._store.references() for kind in ("engines", "models", "labels")}
-        self._store.catch_up()  # every entry in the listing is now in the index
+        self._store.catch_up()
+        for key in self._items["engines"]:  # the index must know each one's table, also if its note was never left
+            if self._is_present("engines", key) and not self._store.layout.entry(key).exists():
+                self._store.look_again(key)
 
     def _plan(self) -> Iterator[_Planned]:
         """Lazily, as what has gone decides what else may."""

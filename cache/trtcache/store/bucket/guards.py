@@ -1,7 +1,8 @@
 """Keeping two nodes from crossing where a change takes more than one request: a pin and a delete, say.
 
 A guard is an object that a conditional put makes. It is held for a few requests, never for a transfer. Which manifest
-and which alias revision stand is decided by their own conditional puts, and not here.
+and which alias revision stand is decided by their own conditional puts, and not here. But a put's condition can name
+only the object that it writes, so it cannot say "unless this key is pinned" or "if its files are still there".
 """
 
 import random
@@ -16,6 +17,7 @@ from trtcache.store.outage import BucketDownError
 REFERENCES = "references"  # held to pin, to move an alias and to remove an entry; taken before a key's guard
 
 _LIFETIME_SECONDS = 30  # after which its holder counts as dead
+_WORK_SECONDS = 15  # the rest of its lifetime is for both tries of the last write to time out
 _WAIT_SECONDS = 10
 
 
@@ -29,8 +31,8 @@ class Guards:
         name, token = f"locks/{what}", secrets.token_hex(16).encode()
         self._objects.breaker.check()
         try:
-            self._take(name, token)
-            yield
+            with self._objects.writing_until(self._take(name, token) + _WORK_SECONDS):
+                yield
         finally:
             try:
                 self._release(name, token)
@@ -39,9 +41,10 @@ class Guards:
 
     def wait_for(self, what: str) -> None:
         """Until whoever holds it now has finished."""
-        for _ in self._turns():
+        for _ in _turns():
             if self._is_free(self._objects.read(f"locks/{what}")):
                 return
+        raise self._busy()
 
     def release_stranded(self) -> None:
         for token, name in list(self._stranded.items()):
@@ -49,25 +52,31 @@ class Guards:
             with suppress(KeyError):
                 del self._stranded[token]
 
-    def _take(self, name: str, token: bytes) -> None:
-        for _ in self._turns():
+    def _take(self, name: str, token: bytes) -> float:
+        """Returns a time no later than the guard's own."""
+        for _ in _turns():
+            began = self._objects.now()
             if self._objects.try_put(name, token, None):
-                return
+                return began
             if (held := self._objects.read(name)) and held.data == token:
-                return
+                return held.modified
             if held and self._is_free(held) and self._objects.put_if(name, token, held.etag):
-                return
+                return began
+        raise self._busy()
 
     def _release(self, name: str, token: bytes) -> None:
-        if self._objects.get(name) == token:
-            self._objects.delete(name)
+        if (held := self._objects.read(name)) and held.data == token:
+            self._objects.delete_if(name, held.etag)  # a second try may arrive when another has taken it
 
     def _is_free(self, held: Fetched | None) -> bool:
         return held is None or held.data in self._stranded or held.modified < self._objects.now() - _LIFETIME_SECONDS
 
-    def _turns(self) -> Iterator[None]:
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while time.monotonic() < deadline:
-            yield
-            time.sleep(random.uniform(0.02, 0.1))
-        raise BucketDownError(f"Another node is in the middle of a change in {self._objects.url}. Retry.")
+    def _busy(self) -> BucketDownError:
+        return BucketDownError(f"Another node is in the middle of a change in {self._objects.url}. Retry.")
+
+
+def _turns() -> Iterator[None]:
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(random.uniform(0.02, 0.1))

@@ -92,7 +92,7 @@ class _Mover:
         with self._remote.announcing(key):
             standing = shelf.publish(source.layout.entry(key), manifest, stands=keeps_engine)
             if labels := source.labels.get(key):
-                merge_labels(self._remote, key, labels)
+                merge_labels(self._remote, key, labels, overwrite=False)
         return None if standing.engine == manifest.engine else "the bucket has another build of this key, which stays"
 
     def pin(self, key: str) -> None:

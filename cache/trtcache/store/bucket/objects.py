@@ -2,10 +2,12 @@
 
 import base64
 import hashlib
+import random
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -30,7 +32,10 @@ _SILENCE_SECONDS = 2.5  # each call is tried twice
 _TRANSFER_SILENCE_SECONDS = 15  # joining the parts of a large object takes a while
 _CONNECTIONS = 64
 _PAGE_ITEMS = 1000
+_CONFLICT_PAUSES = (0.05, 0.2, 0.5, 1, 0)  # seconds, after each try
 _API_MODELS = Loader()  # parsed once in a process
+
+_write_deadline: ContextVar[float] = ContextVar("write_deadline", default=float("inf"))
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,11 @@ class Fetched:
     data: bytes
     modified: float
     etag: str
+
+
+@dataclass
+class Refusal:
+    status: int | None = None
 
 
 def sharded(folder: str, key: str) -> str:
@@ -103,24 +113,52 @@ class Objects:
         return None
 
     def put(self, name: str, data: bytes) -> None:
-        with self.asking():
+        with self._writing():
             self._client.put_object(**self.address(name), **_body(data))
 
     def put_if(self, name: str, data: bytes, etag: str | None) -> bool:
-        """Only in place of that version, or with None, of nothing. True if the object now holds these bytes."""
-        # Read back, as the first of two tries may have been taken without its answer arriving.
-        return self.try_put(name, data, etag) or self.get(name) == data
+        """Only in place of that version, or with None, of nothing. False if another's write was first."""
+        for pause in _CONFLICT_PAUSES:
+            if self.try_put(name, data, etag):
+                return True
+            # Read back, as the first of two tries may have been taken without its answer arriving.
+            if (found := self.read(name)) and found.data == data:
+                return True
+            if (found and found.etag) != etag:
+                return False
+            time.sleep(random.uniform(0, pause))  # S3 can refuse a write for another that has not ended, or has failed
+        raise BucketDownError(
+            f"The bucket {self.url} keeps refusing a conditional put whose condition holds. Retry; if that goes on, "
+            "check that its server and any proxy before it take If-Match with the ETags that they give."
+        )
 
     def try_put(self, name: str, data: bytes, etag: str | None) -> bool:
         condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
-        with self.asking(unless=(404, 409, 412)):  # S3 answers 409 to one of two writes at the same moment
+        with self._writing(unless=(404, 409, 412)):  # S3 answers 409 to one of two writes at the same moment
             self._client.put_object(**self.address(name), **_body(data), **condition)
             return True
         return False
 
     def delete(self, name: str) -> None:
-        with self.asking(unless=(404,)):
+        with self._writing(unless=(404,)):
             self._client.delete_object(**self.address(name))
+
+    def delete_if(self, name: str, etag: str) -> None:
+        """Only that version, where the server takes a condition on a delete. No deadline holds for it."""
+        with self.asking(unless=(400, 404, 412, 501)) as refusal:
+            self._client.delete_object(**self.address(name), IfMatch=etag)
+        if refusal.status in (400, 501):
+            with self.asking(unless=(404,)):
+                self._client.delete_object(**self.address(name))
+
+    @contextmanager
+    def writing_until(self, deadline: float) -> Iterator[None]:
+        """In the block, this thread begins no put or delete after that time of the bucket's."""
+        before = _write_deadline.set(min(deadline, _write_deadline.get()))
+        try:
+            yield
+        finally:
+            _write_deadline.reset(before)
 
     def list(self, prefix: str) -> Iterator[Listed]:
         for it in self._pages("list_objects_v2", "Contents", Prefix=self._root + prefix):
@@ -156,18 +194,24 @@ class Objects:
             return str(self._client.generate_presigned_url("get_object", self.address(name) | headers, SIGNED_SECONDS))
 
     @contextmanager
-    def asking(self, unless: tuple[int, ...] = ()) -> Iterator[None]:
-        """Turns failures into trtcache's. An answer with a status in `unless` only ends the block."""
+    def asking(self, unless: tuple[int, ...] = ()) -> Iterator[Refusal]:
+        """Turns failures into trtcache's. An answer with a status in `unless` only ends the block, and is told."""
         self.breaker.check()
+        refusal = Refusal()
         try:
-            yield
+            yield refusal
         except ClientError as error:
             status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
             if code == "NoSuchBucket":
                 raise BucketDownError(f"There is no bucket {self._bucket}. Make it, or fix TRTCACHE_BUCKET.") from None
-            if status >= 500:
+            if _is_from_elsewhere(error):
+                fault = f"No S3 server answers for {self.url} (404). Retry later, or check AWS_ENDPOINT_URL."
+                raise self.breaker.trip(fault) from None
+            if status in unless:
+                refusal.status = status
+            elif status >= 500:
                 raise self.breaker.trip(f"The bucket {self.url} fails with {code}. Retry later.") from None
-            if status not in unless:
+            else:
                 raise BucketDownError(
                     f"The bucket {self.url} refuses {error.operation_name} with {code}. Check the AWS_* settings, and "
                     "that their keys may list, read, write and delete there."
@@ -184,12 +228,17 @@ class Objects:
             fault = f"The bucket {self.url} does not answer ({type(error).__name__}). Retry later."
             raise self.breaker.trip(fault) from None
 
+    def _writing(self, unless: tuple[int, ...] = ()) -> AbstractContextManager[Refusal]:
+        if self.now() > _write_deadline.get():
+            raise BucketDownError(f"A change in {self.url} took too long, and was broken off. Retry.")
+        return self.asking(unless)
+
     def _pages(self, operation: str, member: str, **arguments: str) -> Iterator[Any]:
         paginator = self._client.get_paginator(operation)
         pages = iter(paginator.paginate(Bucket=self._bucket, PaginationConfig={"PageSize": _PAGE_ITEMS}, **arguments))
         while True:
             page = None
-            with self.asking(unless=(404,)):
+            with self.asking(unless=(404,)):  # for an upload that has just ended
                 page = next(pages, None)
             if page is None:
                 return
@@ -197,9 +246,9 @@ class Objects:
 
     def _answers(self) -> bool:
         try:
-            self._client.head_object(**self.address(IDENTITY))
+            self._client.get_object(**self.address(IDENTITY))["Body"].close()
         except ClientError as error:
-            return bool(error.response["ResponseMetadata"]["HTTPStatusCode"] < 500)
+            return error.response["ResponseMetadata"]["HTTPStatusCode"] < 500 and not _is_from_elsewhere(error)
         except BotoCoreError:
             return False
         return True
@@ -207,6 +256,12 @@ class Objects:
     def _read_clock(self, http_response: Any, **_: object) -> None:
         with suppress(KeyError, ValueError):
             self._clock_offset = parsedate_to_datetime(http_response.headers["date"]).timestamp() - time.monotonic()
+
+
+def _is_from_elsewhere(error: ClientError) -> bool:
+    """A proxy with no server behind it answers 404, which must not pass for an absence. A HEAD's answer cannot tell."""
+    is_missing = error.response["ResponseMetadata"]["HTTPStatusCode"] == 404 and error.operation_name != "HeadObject"
+    return is_missing and not str(error.response["Error"].get("Code")).startswith("NoSuch")
 
 
 def _body(data: bytes) -> dict[str, object]:

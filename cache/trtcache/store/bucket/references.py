@@ -17,12 +17,12 @@ from trtcache.store.pins import Pins
 _MAX_REMEMBERED = 10_000
 
 
-def merge_labels(remote: Remote, key: str, labels: dict[str, str]) -> dict[str, str]:
+def merge_labels(remote: Remote, key: str, labels: dict[str, str], *, overwrite: bool = True) -> dict[str, str]:
     while True:
         stored, old = remote.objects.read(labels_name(key)), {}
         with suppress(DamagedError):
             old = LabelFile.load(stored.data if stored else b"").labels
-        merged = LabelFile(labels=old | labels)
+        merged = LabelFile(labels=old | labels if overwrite else labels | old)
         if remote.objects.put_if(labels_name(key), merged.dump(), stored.etag if stored else None):
             return merged.labels
 

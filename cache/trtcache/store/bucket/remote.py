@@ -71,11 +71,13 @@ class Remote:
                 self._unannounced.discard(key)
 
     def _require_conditions(self) -> None:
-        """Some servers accept the headers and ignore them."""
+        """Some servers accept the headers and ignore them, and some refuse their own ETags."""
         name = f"locks/probe-{secrets.token_hex(8)}"
         try:
             self.objects.put(name, b"first")
             is_lax = any(self.objects.try_put(name, b"second", etag) for etag in (None, f'"{"0" * 32}"'))
+            if probe := self.objects.read(name):
+                self.objects.put_if(name, b"third", probe.etag)
         finally:
             with suppress(UnavailableError):
                 self.objects.delete(name)

@@ -24,7 +24,7 @@ class BucketSpool(Spool):
             return
         try:
             digest = FileDigest(size=engine.stat().st_size, sha256=sha256)
-            transfers.upload(self._objects, _name(key, sha256), engine, digest)
+            transfers.overwrite(self._objects, _name(key, sha256), engine, digest)  # its time is that of its put
         except DamagedError as damage:
             raise UnavailableError(f"Nothing was published, as {damage}. Check the disk, and retry.") from None
         super().put(key, sha256, engine)

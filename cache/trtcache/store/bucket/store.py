@@ -124,6 +124,7 @@ class BucketStore(Store):
     def remove_from_bucket(self, key: str, may_go: Callable[[], bool] = lambda: True) -> bool:
         """Raises InUseError if any node has pinned the key or named it in an alias."""
         remote = self.remote
+        self.references()  # it reads each alias that is new to this node, which is too slow to be done under a guard
         with remote.announcing(checked_key(key)), remote.guards.holding(REFERENCES), remote.guards.holding(key):
             if reason := self.references().get(key):
                 raise InUseError(f"The engine {key} {reason}.")
@@ -196,7 +197,7 @@ class BucketStore(Store):
         self._follower.catch_up(fill=True)
 
     def chores(self) -> dict[Callable[[], object], float]:
-        chores = {self._follow: POLL_SECONDS, self._renew_uses: 5, self._sweep: 120}
+        chores = {self._follower.poll: POLL_SECONDS, self.remote.make_up: 2, self._renew_uses: 5, self._sweep: 120}
         return {partial(self._unless_down, chore): seconds for chore, seconds in chores.items()}
 
     def collect(self, unused_for: float | None, dry_run: bool) -> list[Removal]:
@@ -220,10 +221,6 @@ class BucketStore(Store):
         if self.objects.breaker.is_tripped:  # this node may have a copy
             return None
         return self.objects.signed_url(self.remote.entries.file_name(key, name, digest), name)
-
-    def _follow(self) -> None:
-        self.remote.make_up()
-        self._follower.poll()
 
     def _renew_uses(self) -> None:
         for job in self.jobs.all():

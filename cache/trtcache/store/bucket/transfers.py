@@ -19,8 +19,12 @@ _SMALL_BYTES = 1 << 20
 
 def upload(objects: Objects, name: str, path: Path, digest: FileDigest) -> None:
     """For names that hold the digest, so an object that is there is not sent again. Raises DamagedError."""
-    if (found := objects.head(name)) and found.size == digest.size:
-        return
+    if (found := objects.head(name)) is None or found.size != digest.size:
+        overwrite(objects, name, path, digest)
+
+
+def overwrite(objects: Objects, name: str, path: Path, digest: FileDigest) -> None:
+    """Raises DamagedError."""
     with path.open("rb") as file:
         source = _CheckedSource(file, path.name, digest)
         if digest.size <= _SMALL_BYTES:
