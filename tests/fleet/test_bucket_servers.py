@@ -1,6 +1,7 @@
 """Two real servers on one bucket, with real builds."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
@@ -20,11 +21,9 @@ pytestmark = pytest.mark.fleet
 def servers(tmp_path_factory, bucket_server):
     """The second one redirects."""
     environment = bucket_server.environment()
-    with ExitStack() as stack:
-        yield [
-            stack.enter_context(Server(tmp_path_factory.mktemp("node"), *flags, **environment))
-            for flags in ([], ["--signed-urls"])
-        ]
+    both = [Server(tmp_path_factory.mktemp("node"), *flags, **environment) for flags in ([], ["--signed-urls"])]
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        yield list(pool.map(stack.enter_context, both))
 
 
 @pytest.fixture(scope="module")
@@ -79,9 +78,13 @@ def test_a_download_is_redirected_to_a_signed_url(servers, built, bucket_server)
     assert _sha256(second.get(record, "blob", headers={"Referer": str(second.client.base_url)})) == sha256
 
 
-def test_the_client_follows_the_redirect_and_asks_the_node_when_the_bucket_fails_it(servers, bucket_server, tmp_path):
+def test_the_client_follows_the_redirect_and_asks_the_node_when_the_bucket_fails_it(
+    servers, built, bucket_server, tmp_path
+):
     first, second = servers
-    whole, lost = first.build(models.dense()), first.build(models.dense())
+    whole, lost = built[1], first.build(models.dense())
+    for copy in second.entry(whole).glob("*.engine"):
+        copy.unlink()
     _, bucket, name = httpx.URL(second.get(lost, "blob").headers["Location"]).path.split("/", 2)
     bucket_server.client.delete_object(Bucket=bucket, Key=name)
     with Client(str(second.client.base_url), cache_dir=tmp_path / "copies") as client:
