@@ -1,0 +1,51 @@
+"""Buckets that releases wrote. Never change one: a version that cannot open it needs a migration."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import models
+from trtcache.keys import plan_build
+from trtcache.request import BuildRequest
+from trtcache.store.audit import audit
+from trtcache.store.cleaning import clean
+from trtcache.target import AvailableTarget
+from trtcache_service.engines.histograms import histograms
+from trtcache_service.engines.intake import Intake
+
+pytestmark = pytest.mark.fleet
+
+_V1 = Path(__file__).parents[1] / "fixtures" / "bucket-v1"
+
+
+def test_an_empty_node_serves_all_of_v1_and_each_request_keeps_its_key(fleet):
+    root = _V1 / "objects" / "v1"
+    released = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+    for name, data in released.items():
+        fleet.write(name, data)
+    node, requests = fleet.node(), json.loads((_V1 / "requests.json").read_text())
+    plain, int8 = (it["key"] for it in requests)
+
+    assert node.listed() == [int8, plain]
+    for stored in requests:
+        key, request = stored["key"], BuildRequest.model_validate(stored["request"])
+        assert hashlib.sha256(node.engine(key)).hexdigest() == stored["engine"]["sha256"]
+        manifest = node.files.manifest(key)
+        assert node.files.layers(manifest)
+        built_for = manifest.plan.target.model_dump()
+        target = AvailableTarget(**built_for | {"compute_capability": ["8.9"]})
+        assert plan_build(request, Intake(node.store, request, {}).summary, target).key == key
+    assert node.files.table(int8) == next(data for name, data in released.items() if name.endswith(".cache"))
+    assert histograms(node.store, node.files, int8, None).histogram
+    node.files.saved_model(int8).file.close()
+    uploads = [models.digest(data) for name, data in released.items() if name.startswith("blobs/")]
+    assert [models.digest(path.read_bytes()) for path in node.store.blobs.paths(uploads, {}).values()] == uploads
+    record, alias = node.service.record(plain), node.service.aliases.get("detector:prod")
+    assert (record.pinned, record.labels) == (True, {"team": "vision"})
+    assert (alias.keys, [it.keys for it in alias.history]) == ([plain], [[int8]])
+
+    assert [finding for finding in audit(node.store) if finding.fault] == clean(node.store) == []
+    assert {name: fleet.read(name) for name in released} == released
+    assert node.service.aliases.roll_back("detector:prod").keys == [int8]
