@@ -54,7 +54,8 @@ def move_in(cache_dir: Path, index_dir: Path | None, url: str) -> Iterator[Moved
         ]
         with ThreadPoolExecutor(_THREADS) as pool:
             for kind, names, move in steps:
-                yield from pool.map(partial(_attempt, kind, move), names)
+                each = map if kind in ("pins", "aliases") else pool.map  # threads would only contend for their guard
+                yield from each(partial(_attempt, kind, move), names)
         bind(layout, identity)
 
 
