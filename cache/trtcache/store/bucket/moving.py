@@ -54,7 +54,8 @@ def move_in(cache_dir: Path, index_dir: Path | None, url: str) -> Iterator[Moved
         ]
         with ThreadPoolExecutor(_THREADS) as pool:
             for kind, names, move in steps:
-                yield from pool.map(partial(_attempt, kind, move), names)
+                each = map if kind in ("pins", "aliases") else pool.map  # threads would only contend for their guard
+                yield from each(partial(_attempt, kind, move), names)
         bind(layout, identity)
 
 
@@ -92,7 +93,7 @@ class _Mover:
         with self._remote.announcing(key):
             standing = shelf.publish(source.layout.entry(key), manifest, stands=keeps_engine)
             if labels := source.labels.get(key):
-                merge_labels(self._remote, key, labels)
+                merge_labels(self._remote, key, labels, overwrite=False)
         return None if standing.engine == manifest.engine else "the bucket has another build of this key, which stays"
 
     def pin(self, key: str) -> None:
