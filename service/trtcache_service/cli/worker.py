@@ -69,7 +69,8 @@ def worker(
         logging.config.dictConfig(logs.CONFIGURATION)
         logging.captureWarnings(True)
         with FarmWorker(settings, capabilities, builds=build, calibrates=calibrate) as running:
-            running.offer()  # a machine that cannot build says so now
+            if build:
+                running.offer()  # a machine that cannot build says so now
             config = uvicorn.Config(
                 create_worker_app(running), host, port, ws="none", log_config=None, access_log=False
             )
@@ -77,7 +78,10 @@ def worker(
 
             def end(number: int, _: object) -> None:
                 """uvicorn passes its signal on to this. As with `serve`, Ctrl-C gives builds no time."""
-                running.grace = settings.drain_timeout if number == signal.SIGTERM else 0
+                if number == signal.SIGTERM:
+                    running.grace = settings.drain_timeout
+                else:
+                    running.station.break_off()
                 server.should_exit = True
 
             signal.signal(signal.SIGTERM, end)

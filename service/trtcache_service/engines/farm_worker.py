@@ -37,10 +37,10 @@ class FarmWorker(EngineService):
             "max_builds": settings.max_builds * (builds + calibrates),  # Temporal keeps to the limit of each queue
         }
         super().__init__(settings.model_copy(update=own))
-        self._capabilities, self._builds = capabilities, builds
+        self._capabilities = capabilities
         self._farm = Farm(self.store, settings)
         self._parts = Admission(self.store, self.host, _Forwarder(self._farm))
-        self.station = Station(self._farm, self.runner, self.offer, calibrates=calibrates)
+        self.station = Station(self._farm, self.runner, self.offer if builds else None, calibrates=calibrates)
         self.grace: float = 0  # the seconds that running builds get when this ends
 
     def __exit__(self, *_: object) -> None:
@@ -51,8 +51,8 @@ class FarmWorker(EngineService):
     def _open_store(self) -> None:
         patiently(self.store.open, lambda: True)  # the machines of a farm may start in any order
 
-    def offer(self) -> Offer | None:
-        return make_offer(self.host.targets(), self._catalogue, self._capabilities) if self._builds else None
+    def offer(self) -> Offer:
+        return make_offer(self.host.targets(), self._catalogue, self._capabilities)
 
     def start_serving(self) -> None:
         self._drop_old_jobs()

@@ -19,13 +19,18 @@ _Result = TypeVar("_Result")
 
 _TICK_SECONDS = 0.25
 _LOG_SECONDS = 1  # between two copies of a log, for each megabyte of it
-_OF_THIS_WORKER = (UnavailableError.code, CacheFullError.code)  # any other failure would be the same on the next
 
 _log = logging.getLogger(__name__)
 
 
 class _UnwantedError(Exception):
     pass
+
+
+def is_worth_repeating(failure: Failure, steps: list[Progress]) -> bool:
+    """Only what is this worker's fault. A lack of room for the engine would cost a whole build at each attempt."""
+    has_built = any(it.step in ("build", "publish") for it in steps)
+    return failure.code == UnavailableError.code or (failure.code == CacheFullError.code and not has_built)
 
 
 class Attempt:
@@ -57,7 +62,7 @@ class Attempt:
             assert self.job is not None
             logs.context.set({"request_id": self.job.request_id, "key": self._key})
             if not (self.job.makes_table and self._patiently(lambda: self._store.tables.get(self._key))):
-                self._patiently(lambda: self._store.look_again(self._key))
+                self._patiently(self._renew_copies)
                 self._run_here()
         except _UnwantedError:
             _log.info("The job %s is stopped here", self._key)
@@ -70,7 +75,6 @@ class Attempt:
     def before_publishing(self) -> None:
         """Take in the requests that have joined meanwhile, and publish nothing of a job that was cancelled."""
         before = self._documents
-        self._send_log(now=True)
         try:
             self._read_job()
         except UnavailableError:  # the workflow comes back for wishes that were missed
@@ -87,7 +91,8 @@ class Attempt:
             while job := self._runner.job(self._key):
                 if job.error:
                     self._send_log(now=True)
-                    raise job_error(job.error, retry=job.error.code in _OF_THIS_WORKER)
+                    self._read_steps()
+                    raise job_error(job.error, retry=is_worth_repeating(job.error, self.steps))
                 if self._is_stopped:
                     raise _UnwantedError
                 if self._is_doubted or not job.is_active:
@@ -100,6 +105,11 @@ class Attempt:
                 self._send_log()
                 self._wake.wait(_TICK_SECONDS)
                 self._wake.clear()
+
+    def _renew_copies(self) -> None:
+        """What another machine has deleted must not pass for done."""
+        if any(self._store.layout.item(kind, self._key).exists() for kind in self._store.mirrored):
+            self._store.look_again(self._key)
 
     def _enqueue(self) -> None:
         assert self.job is not None

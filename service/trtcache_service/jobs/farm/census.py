@@ -17,12 +17,17 @@ from trtcache_service.jobs.farm.offers import CALIBRATION_QUEUE, Needs, Offer
 class Census:
     offers: dict[str, Offer]
     workers: Counter[str] = field(default_factory=Counter)  # by task queue
+    leaving: Counter[str] = field(default_factory=Counter)  # those of them that only finish their last jobs
     time: float = -math.inf  # when the workers were counted
+
+    @cached_property
+    def takers(self) -> Counter[str]:
+        return self.workers - self.leaving
 
     @cached_property
     def ranked(self) -> list[Offer]:
         """Those with workers first, and then the latest."""
-        return sorted(self.offers.values(), key=lambda it: (it.queue in self.workers, it.announced_at), reverse=True)
+        return sorted(self.offers.values(), key=lambda it: (it.queue in self.takers, it.announced_at), reverse=True)
 
     @cached_property
     def every_target(self) -> list[AvailableTarget]:
@@ -36,7 +41,7 @@ class Census:
         """
         current: list[AvailableTarget] = []
         for offer in self.ranked:
-            is_staffed = offer.queue in self.workers
+            is_staffed = offer.queue in self.takers
             current += [it for it in offer.targets if is_staffed or not any(_replaces(new, it) for new in current)]
         return _distinct(current)
 
@@ -49,9 +54,9 @@ class Census:
         return None
 
     def staffed(self, needs: Needs) -> dict[str, int]:
-        """The task queues that can take such a job, each with its workers."""
+        """The task queues that can take such a job, each with its workers that are not leaving."""
         queues = [offer.queue for offer in self.ranked if offer.meets(needs)] if needs.target else [CALIBRATION_QUEUE]
-        return {queue: self.workers[queue] for queue in queues if queue in self.workers}
+        return {queue: self.takers[queue] for queue in queues if queue in self.workers}
 
 
 def _distinct(targets: Iterable[AvailableTarget]) -> list[AvailableTarget]:

@@ -66,7 +66,12 @@ class Coordinator:
 
     @activity.defn(name=ROUTE)
     async def _route(self, needs: Needs, preferred: str | None) -> str | None:
-        return await asyncio.to_thread(self._farm.roster.route, needs, preferred)
+        key, run_id = own_run()
+
+        def has_begun() -> bool:
+            return (run := self._farm.run(key, run_id)) is None or run.status != "queued"
+
+        return await asyncio.to_thread(self._farm.roster.route, needs, preferred, has_begun)
 
     @activity.defn(name=AWAIT_TABLE)
     async def _await_table(self) -> None:
@@ -89,6 +94,8 @@ class Coordinator:
             try:
                 while True:
                     await asyncio.wait([ending], timeout=HEARTBEAT.total_seconds())
+                    if ending.done():
+                        ending.result()  # a wait that has failed would return at once, again and again
                     table = await describe(client, *started)
                     if table is None or not table.is_active:
                         break
@@ -112,7 +119,7 @@ class Coordinator:
         plain = {"labels": {}, "debug": options.debug.model_copy(update={"save_model": False})}
         request = job.request.model_copy(update={"options": options.model_copy(update=plain)})
         table_job = new_job(request, plan, {}, None).model_copy(update={"request_id": job.request_id})
-        return plan.key, farm.submit(table_job)[0].id
+        return plan.key, farm.submit(table_job, job.plan.target)[0].id
 
 
 def own_run() -> tuple[str, str]:

@@ -7,6 +7,7 @@ from temporalio.client import Client, WorkflowHandle
 from trtcache.store.bucket.store import BucketStore
 from trtcache.store.jobs import Job
 from trtcache.store.store import Store
+from trtcache.target import Target
 from trtcache_service.jobs.farm.documents import Documents
 from trtcache_service.jobs.farm.link import Link, if_found
 from trtcache_service.jobs.farm.roster import Roster
@@ -33,7 +34,7 @@ class Farm:
     def run(self, key: str, run_id: str | None = None) -> Run | None:
         return self.link.call(lambda client: describe(client, key, run_id))
 
-    def submit(self, job: Job) -> tuple[Run, Job]:
+    def submit(self, job: Job, built_for: Target | None = None) -> tuple[Run, Job]:
         """Start the key's workflow, or join it. Once this returns, the job is run whatever becomes of this process."""
         key, includes = job.plan.key, []
         run = self.run(key)
@@ -43,7 +44,7 @@ class Farm:
             job, includes = running.model_copy(update={"request": joined}), run.documents
         table = table_plan(job.plan)
         order = Order(
-            needs=self.roster.needs(job.request, job.plan),
+            needs=self.roster.needs(job.request, job.plan, built_for),
             awaits_table=table is not None and self.store.tables.get(table.key) is None,
             worker_timeout=self.settings.worker_timeout,
             queue_patience=self.settings.queue_patience,

@@ -4,7 +4,6 @@ import asyncio
 import functools
 import logging
 import threading
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
@@ -20,8 +19,9 @@ from trtcache.errors import UnavailableError
 
 _Result = TypeVar("_Result")
 
-_CALL_SECONDS = 10
-_FAULT_SECONDS = 1  # for so long after a fault calls fail at once, so that threads do not pile up behind it
+_CALL_SECONDS = 5
+_PROBE_SECONDS = 0.25
+_NO_WORKFLOW = "trtcache-probe"
 _RETRIES = RetryConfig(max_elapsed_time_millis=1000)
 
 
@@ -30,7 +30,8 @@ class Link:
         self._address = address
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
-        self._fault = 0.0, ""
+        self._fault: str | None = None  # while there is one, calls fail at once, and no threads pile up behind it
+        self._probing: asyncio.Task[None] | None = None
         self._closing, self._is_closed = threading.Lock(), False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="temporal", daemon=True)
@@ -52,8 +53,7 @@ class Link:
 
     def call(self, ask: Callable[[Client], Awaitable[_Result]]) -> _Result:
         """Blocks, so it is not for the link's own thread."""
-        until, cause = self._fault
-        if time.monotonic() < until:
+        if cause := self._fault:
             raise self._unavailable(cause)
         with self._closing:
             answer = None if self._is_closed else self.spawn(self._call(ask))
@@ -80,8 +80,21 @@ class Link:
         except (RPCError, TimeoutError) as error:
             cause = str(error)[:200] or f"no answer in {_CALL_SECONDS} seconds"
             if getattr(error, "status", None) != RPCStatusCode.RESOURCE_EXHAUSTED:  # which is of one kind of call
-                self._fault = time.monotonic() + _FAULT_SECONDS, cause
+                self._trip(cause)
             raise self._unavailable(cause) from None
+
+    def _trip(self, cause: str) -> None:
+        if self._fault is None:
+            self._fault, self._probing = cause, asyncio.create_task(self._await_answer())
+
+    async def _await_answer(self) -> None:
+        """So that no request is spent on finding out that Temporal is back."""
+        while self._fault:
+            await asyncio.sleep(_PROBE_SECONDS)
+            with suppress(RPCError, TimeoutError, UnavailableError):
+                async with asyncio.timeout(_CALL_SECONDS):
+                    await if_found((await self.client()).get_workflow_handle(_NO_WORKFLOW).describe())
+                self._fault = None
 
     def _unavailable(self, cause: str) -> UnavailableError:
         return UnavailableError(

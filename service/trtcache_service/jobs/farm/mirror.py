@@ -1,5 +1,6 @@
 """The farm's jobs, copied to this node's directory, where records, listings and progress feeds read them."""
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -8,8 +9,6 @@ from trtcache.store.jobs import Job, read_progress
 from trtcache_service.jobs.farm.farm import Farm
 from trtcache_service.jobs.farm.runs import Run
 from trtcache_service.jobs.queueing import join
-
-_FRESH_SECONDS = 0.1  # so that all who wait for one job share a call to Temporal
 
 
 @dataclass(frozen=True)
@@ -34,14 +33,15 @@ class Mirror:
         return {job.plan.key for job in self._store.jobs.all()} | set(self._seen)
 
     def expire(self, key: str) -> None:
-        if seen := self._seen.get(key):
-            self._seen[key] = _Seen(seen.run, -_FRESH_SECONDS)
+        with self._store.locks.changing(key):  # or a call that is under way would make it fresh again
+            if seen := self._seen.get(key):
+                self._seen[key] = _Seen(seen.run, -math.inf)
 
-    def recent(self, key: str) -> Job | None:
+    def recent(self, key: str, seconds: float) -> Job | None:
         """Only an active job may be out of date: a failure that another node has tried again must not be told."""
         with self._store.locks.changing(key):
             seen, job = self._seen.get(key), self._store.jobs.get(key)
-            if seen and job and job.is_active and time.monotonic() - seen.time < _FRESH_SECONDS:
+            if seen and job and job.is_active and time.monotonic() - seen.time < seconds:
                 return job
             return self.update(key)[1]
 

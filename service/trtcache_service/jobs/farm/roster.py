@@ -4,8 +4,9 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -24,7 +25,7 @@ from trtcache_service.jobs.farm.documents import Documents
 from trtcache_service.jobs.farm.link import Link
 from trtcache_service.jobs.farm.offers import CALIBRATION_QUEUE, Needs, Offer
 from trtcache_service.jobs.farm.tables import table_plan
-from trtcache_service.jobs.farm.workflows import PRESENCE, QUEUES
+from trtcache_service.jobs.farm.workflows import LEAVING, PRESENCE, QUEUES
 
 REFRESH_SECONDS = 5  # by default a Temporal frontend lists workflows for a namespace 10 times a second
 _SOONEST_SECONDS = 0.25  # before a refusal the workers are counted again, but no more often than this
@@ -96,20 +97,27 @@ class Roster:
             if self.route(needs := self.needs(request, each)) is None:
                 raise UnavailableError(needs.no_worker())
 
-    def needs(self, request: BuildRequest, plan: Plan) -> Needs:
+    def needs(self, request: BuildRequest, plan: Plan, built_for: Target | None = None) -> Needs:
+        """`built_for` is the target of the engine that waits for this table."""
         target: Target | None = plan.target
         if named := plan.key_parts.get("target") or plan.key_parts.get("calibrator"):
             target = Target.model_validate(named)
         elif plan.plugins:  # they are loaded beside a TensorRT, even for a table
-            target = choose(self.targets_for(request.options), request.options.target).target
+            target = built_for or choose(self.targets_for(request.options), request.options.target).target
         return Needs(target=target, wanted=request.options.target, plugins=plan.plugins)
 
-    def route(self, needs: Needs, preferred: str | None = None) -> str | None:
-        """A task queue whose workers can run such a job, if there is one."""
+    def route(
+        self, needs: Needs, preferred: str | None = None, has_begun: Callable[[], bool] = lambda: False
+    ) -> str | None:
+        """A task queue whose workers can run such a job, if there is one. Those who are leaving are the last choice."""
         staffed = {} if preferred else self._look(2 * REFRESH_SECONDS).staffed(needs)
-        if not (staffed := staffed or self._look().staffed(needs)):
-            return None
-        return preferred if preferred in staffed else random.choices(list(staffed), list(staffed.values()))[0]
+        if not any(staffed.values()):
+            staffed = self._look().staffed(needs)
+        if preferred in staffed and (staffed[preferred] or not any(staffed.values()) or has_begun()):
+            return preferred
+        if not any(staffed.values()):
+            return next(iter(staffed), None)
+        return random.choices(list(staffed), list(staffed.values()))[0]
 
     def workers(self) -> dict[str, int]:
         census = self._census
@@ -122,9 +130,7 @@ class Roster:
         with self._refreshing:
             census = self._census
             staffed = {queue: offer for queue, offer in census.offers.items() if queue in census.workers}
-            self._take(
-                Census({queue: it for queue, it in remembered.items() if it} | staffed, census.workers, census.time)
-            )
+            self._take(replace(census, offers={queue: it for queue, it in remembered.items() if it} | staffed))
         self._look()
 
     def _look(self, max_age: float = 0) -> Census:
@@ -134,10 +140,11 @@ class Roster:
             with self._refreshing:
                 if (old := self._census).time < since:
                     time.sleep(max(0, old.time + _SOONEST_SECONDS - time.monotonic()))
-                    now, workers = time.monotonic(), self._link.call(_count_workers)
-                    arrived = workers.keys() - old.workers.keys() - {CALIBRATION_QUEUE}
+                    now, (workers, leaving) = time.monotonic(), self._link.call(_count_workers)
+                    arrived = (workers.keys() - old.workers.keys()) | ((workers - leaving).keys() - old.takers.keys())
+                    arrived -= {CALIBRATION_QUEUE}
                     offers = {queue: offer for queue in arrived if (offer := self._documents.offer(queue))}
-                    self._take(Census(old.offers | offers, workers, now))
+                    self._take(Census(old.offers | offers, workers, leaving, now))
         return self._census
 
     def _take(self, census: Census) -> None:
@@ -147,8 +154,11 @@ class Roster:
         self._census = census
 
 
-async def _count_workers(client: Client) -> Counter[str]:
+async def _count_workers(client: Client) -> tuple[Counter[str], Counter[str]]:
+    """All of them, and those that are leaving."""
     workers: Counter[str] = Counter()
+    leaving: Counter[str] = Counter()
     async for presence in client.list_workflows(f"WorkflowType = '{PRESENCE}' AND ExecutionStatus = 'Running'"):
-        workers.update(await presence.memo_value(QUEUES))
-    return workers
+        for queue in await presence.memo_value(QUEUES):
+            (leaving if queue.startswith(LEAVING) else workers)[queue.removeprefix(LEAVING)] += 1
+    return workers, leaving

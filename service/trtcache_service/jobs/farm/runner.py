@@ -1,6 +1,6 @@
 """Single flight across machines: a key's job is the workflow with that id."""
 
-import logging
+import asyncio
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +18,7 @@ from trtcache.store import durable
 from trtcache.store.entries import keeps_engine
 from trtcache.store.jobs import Job
 from trtcache.store.removal import LEFTOVER_SECONDS
-from trtcache_service.jobs.farm.coordinator import Coordinator
+from trtcache_service.jobs.farm.coordinator import HEARTBEAT, Coordinator
 from trtcache_service.jobs.farm.farm import Farm
 from trtcache_service.jobs.farm.mirror import Mirror
 from trtcache_service.jobs.farm.roster import REFRESH_SECONDS
@@ -27,11 +27,11 @@ from trtcache_service.jobs.farm.tables import table_plan
 from trtcache_service.jobs.interface import Chores
 from trtcache_service.jobs.queueing import new_job, require_room
 
+_FRESH_SECONDS = 0.1  # so that all who ask about one job share a call to Temporal
+_WATCHED_SECONDS = HEARTBEAT.total_seconds()  # where a job's end is told, nothing else changes sooner
 _SWEEP_SECONDS = 30
 _STRAY_SECONDS = 600  # a younger document that no workflow names may be on its way to one
 _LOOKS_AT_ONCE = 8
-
-_log = logging.getLogger(__name__)
 
 
 class FarmRunner:
@@ -54,7 +54,7 @@ class FarmRunner:
         if not store.layout.job(key).exists() and (entry := store.entries.manifest(key)) and keeps_engine(entry):
             return None
         try:
-            return self._mirror.recent(key)
+            return self._mirror.recent(key, _WATCHED_SECONDS if self._is_watched(key) else _FRESH_SECONDS)
         except UnavailableError:
             job = store.jobs.get(key)
             if job or store.entries.manifest(key) or store.tables.get(key) or store.statistics.get(key):
@@ -146,10 +146,14 @@ class FarmRunner:
             self._coordinator.stop()
         self._farm.close()
 
+    def _is_watched(self, key: str) -> bool:
+        watch, _ = self._listeners.get(key, (None, None))
+        return watch is not None and not watch.done()
+
     async def _tell_end(self, key: str, listeners: set[Callable[[], object]]) -> None:
         with suppress(RPCError, UnavailableError):  # the listeners poll too
             await await_end(await self._farm.link.client(), key)
-            self._mirror.expire(key)
+            await asyncio.to_thread(self._mirror.expire, key)
             with self._mutex:
                 for on_end in listeners:
                     on_end()

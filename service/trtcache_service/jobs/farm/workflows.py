@@ -1,6 +1,7 @@
 """The two workflows: a job, under its key, and a worker's presence.
 
-Running workflows are replayed against this code, so a change to the order of its steps needs `workflow.patched`.
+Running workflows are replayed against this code, so a change to the order of its steps needs `workflow.patched`. The
+length of a wait may change freely.
 """
 
 import asyncio
@@ -19,10 +20,12 @@ WORKFLOW_QUEUE = "trtcache-workflows"
 JOB, PRESENCE = "trtcache-job", "trtcache-worker"
 RUN, AWAIT_TABLE, ROUTE, STAY = "run", "await-table", "route", "stay"
 DOCUMENTS, QUEUES = "documents", "queues"  # memos, which can be read while no worker runs
+LEAVING = "leaving-"  # before a queue in that memo: one of its workers only finishes its last jobs
+UNLIMITED = timedelta(days=3650)  # Temporal wants a limit, but heartbeats and --build-timeout set the real ones
 
 _MAX_FAILURE_BYTES = 200_000  # Temporal warns of a payload over 256 kB, and refuses one over 2 MB
-_UNLIMITED = timedelta(days=3650)  # Temporal wants a limit, but heartbeats and --build-timeout set the real ones
 _ATTEMPTS = RetryPolicy(maximum_attempts=10, maximum_interval=timedelta(seconds=30))
+_FIRST_WAIT_SECONDS = 5  # a job is routed by a count of the workers that may be some seconds old
 _LONGEST_WAIT = 8  # between two looks for a worker, in units of patience, so that the history stays short
 # ONNX Runtime names the first operator that it lacks. The build fails too, and has TensorRT name them all.
 _EXPLAINED_BY_BUILD = (UnsupportedOperatorError.code, InvalidModelError.code)
@@ -93,7 +96,7 @@ class JobWorkflow:
             await workflow.execute_activity(
                 AWAIT_TABLE,
                 retry_policy=RetryPolicy(maximum_interval=_ATTEMPTS.maximum_interval),
-                start_to_close_timeout=_UNLIMITED,
+                start_to_close_timeout=UNLIMITED,
                 heartbeat_timeout=timedelta(seconds=self._order.worker_timeout),
             )
         except ActivityError as error:
@@ -117,7 +120,7 @@ class JobWorkflow:
             elif staffed and staffed != queue:  # at first, and when workers of another kind are all that is left
                 if attempt:
                     attempt.cancel()
-                queue, attempt, wait = staffed, self._start_on(staffed), patience
+                queue, attempt, wait = staffed, self._start_on(staffed), min(patience, _FIRST_WAIT_SECONDS)
             await (workflow.wait([attempt], timeout=wait) if attempt else workflow.sleep(wait))
             wait = min(2 * wait, _LONGEST_WAIT * patience)
         return attempt.result()
@@ -132,7 +135,7 @@ class JobWorkflow:
         return workflow.start_activity(
             RUN,
             task_queue=queue,
-            start_to_close_timeout=_UNLIMITED,
+            start_to_close_timeout=UNLIMITED,
             heartbeat_timeout=timedelta(seconds=self._order.worker_timeout),
             retry_policy=_ATTEMPTS,
         )
@@ -152,7 +155,7 @@ class PresenceWorkflow:
             STAY,
             task_queue=own_queue,
             schedule_to_start_timeout=timeout,
-            start_to_close_timeout=_UNLIMITED,
+            start_to_close_timeout=UNLIMITED,
             heartbeat_timeout=timeout,
             retry_policy=RetryPolicy(maximum_attempts=1),
         )
