@@ -5,7 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-from tests.support import models, plugins
+from tests.support import machine, models, plugins
 from tests.support.server import Server, eventually
 from trtcache.graph.model import Model
 from trtcache.graph.summarise import summarise
@@ -28,6 +28,9 @@ class Machine(Server):
     def ran(self, key):
         """How many worker processes it has started for the key."""
         return sum(line["message"].startswith((f"Building {key}", f"Running {key}")) for line in self.log_lines())
+
+    def taken_queues(self):
+        return len({line["message"] for line in self.log_lines() if line["message"].startswith("Taking jobs")})
 
     def status(self, record):
         return self.get(record).json().get("status")
@@ -55,7 +58,8 @@ class Farm:
         }
         self._stack = ExitStack()
         self._machines = []
-        self.plugins = plugins.install(folder / "plugins", {"scale_plugin.py": plugins.python_plugin()})
+        self._starting, self._later = ThreadPoolExecutor(8), {}
+        self.plugins = plugins.install(folder / "plugins", {})
         (hidden := folder / "no-tensorrt").mkdir()
         for module in ("tensorrt", "tensorrt_rtx"):
             (hidden / f"{module}.py").write_text("open(__file__ + '.imported', 'w').close()\nraise ImportError\n")
@@ -76,9 +80,10 @@ class Farm:
         return self
 
     def __exit__(self, *_):
-        for machine in self._machines:
-            if hasattr(machine, "process"):
-                machine.kill()
+        self._starting.shutdown()
+        for server in self._machines:
+            if hasattr(server, "process"):
+                server.kill()
         self._stack.close()
 
     def node(self, name, *flags):
@@ -87,18 +92,32 @@ class Farm:
 
     def worker(self, name, *flags, **environment):
         (self.folder / name).mkdir(exist_ok=True)
-        machine = Machine(self.folder / name, "--drain-timeout=1", *flags, **self.environment, **environment)
-        machine._command[1] = "worker"
-        return machine
+        server = Machine(self.folder / name, "--drain-timeout=0", *flags, **self.environment, **environment)
+        server._command[1] = "worker"
+        return server
 
     def ada_worker(self, name):
         return self.worker(name, "--no-calibrate", "--compute-capability=8.9", f"--plugin-dir={self.plugins}")
 
+    def hopper_worker(self, name):
+        """With classic TensorRT and an H100, as stand-ins."""
+        (folder := self.folder / name).mkdir()
+        (standin := machine.Machine(folder)).become(gpus=[machine.H100])
+        return self.worker(name, "--no-calibrate", **standin.environment)
+
     def start(self, *machines):
-        self._machines += machines
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda machine: self._stack.enter_context(machine).await_ready(), machines))
-        return machines
+        return list(self._starting.map(self._start, machines))
+
+    def later(self, make):
+        """The future of one more such worker. A test that only waits can begin it for the test that needs it."""
+        if (name := make.__name__) not in self._later:
+            self._later[name] = self._starting.submit(self._start, make(name))
+        return self._later[name]
+
+    def _start(self, server):
+        self._machines.append(server)
+        self._stack.enter_context(server).await_ready()
+        return server
 
     def has_tried_tensorrt(self):
         return any((self.folder / "no-tensorrt").glob("*.imported"))

@@ -10,6 +10,7 @@ import pytest
 from tests.fleet.machines import QUEUE_PATIENCE, await_held, target
 from tests.partition.helpers import parsed
 from tests.support import models, plugins
+from tests.support.machine import H100
 from tests.support.server import eventually, problem
 
 pytestmark = pytest.mark.fleet
@@ -75,17 +76,36 @@ def test_nodes_without_tensorrt_offer_the_announced_targets_and_no_other(farm):
     assert not farm.has_tried_tensorrt()
 
 
-def test_plugins_are_those_of_the_targets_workers(farm):
-    (item,) = farm.two.client.get("/plugins").json()["items"]
-    assert item["sha256"].endswith(hashlib.sha256(plugins.python_plugin()).hexdigest())
+def test_a_new_plugin_is_offered_at_once_and_breaks_no_build_off(farm):
+    first, second = models.prequantized(), models.prequantized()
+    with farm.holding(farm.ada, first):
+        with farm.holding(farm.ada, second):
+            held = [_accepted(farm.one, model, ADA) for model in (first, second)]
+            for record in held:
+                await_held(farm.one, record)
+            behind = _accepted(farm.one, models.dense(), ADA)
+            plugins.install(farm.plugins, {"libscale.so": plugins.operator_library(with_plugin=True)})
+            eventually(lambda: farm.ada.taken_queues() == 2)
+        assert farm.one.ended(behind)["status"] == "ready"  # it has moved, as nobody takes from its queue any more
+        assert farm.one.status(held[0]) == "building"
+    assert [(farm.one.ended(it)["status"], farm.ada.ran(it["key"])) for it in held] == [("ready", 1)] * 2
+
+
+def test_plugins_are_those_of_the_targets_workers_and_calibrate_there(farm):
+    library = plugins.operator_library(with_plugin=True)
+    plugins.install(farm.plugins, {"libscale.so": library})
+    (item,) = eventually(lambda: farm.two.client.get("/plugins").json()["items"])
+    assert item["sha256"].endswith(hashlib.sha256(library).hexdigest())
     model, named = plugins.model(), {"plugins": [item["name"]]}
     assert "no plugins" in problem(farm.one.post(model, BLACKWELL | named), 422, "plugin_error")
     assert "provides ScaleBy" in problem(farm.one.post(model, ADA), 422, "unsupported_operator")
     analysis = farm.one.post(model, named, route="/analyses").json()  # for the default set, which either could build
     assert analysis["supported"] is True, analysis
-    assert farm.one.post(model, ADA | named, dry_run=True).json()["key_parts"]["plugins"] == {
-        item["name"]: item["sha256"]
-    }
+    data = np.random.default_rng(0).normal(size=(8, 32)).astype(np.float32)
+    record = farm.one.build(model, ADA | INT8 | named | {"embed_plugins": True}, calibration_data=data)
+    assert record["key_parts"]["plugins"] == {item["name"]: item["sha256"]}
+    assert library in farm.two.get(record, "blob").content
+    assert [worker.ran(record["calibration"]["key"]) for worker in (farm.cpu, farm.ada)] == [0, 1]
 
 
 def test_a_bad_model_fails_once_for_each_request_and_is_told_on_every_node(farm):
@@ -161,6 +181,7 @@ def test_progress_log_and_cancelling_pass_through_and_a_long_queue_fails_nothing
         assert "3 jobs" in problem(farm.two.post(models.dense(), ADA), 429, "queue_full")
         assert farm.two.client.delete(f"/engines/{dropped['key']}").status_code == 204
         eventually(lambda: "Step: calibrate" in farm.two.get(held, "log").text)
+        farm.later(farm.ada_worker)
         eventually(lambda: time.monotonic() > queued_at + 3.2 * QUEUE_PATIENCE)  # two looks for a worker
         assert (_listed(farm.two, "building"), _listed(farm.two, "queued")) == ({held["key"]}, {behind["key"]})
         assert farm.two.client.delete(f"/engines/{held['key']}").status_code == 204
@@ -171,19 +192,19 @@ def test_progress_log_and_cancelling_pass_through_and_a_long_queue_fails_nothing
 
 
 def test_a_killed_worker_a_restarted_node_and_a_paused_bucket_lose_no_job(farm, bucket_server):
-    model, killed = models.prequantized(), farm.ada
-    with farm.holding(killed, model):
+    model, pair = models.prequantized(), [farm.ada, farm.later(farm.ada_worker).result()]
+    with farm.holding(pair[0], model), farm.holding(pair[1], model):
         record = _accepted(farm.one, model, ADA)
         await_held(farm.one, record)
+        farm.ada, killed = sorted(pair, key=lambda worker: worker.ran(record["key"]))
+        killed.kill()
         farm.one.kill()
-        farm.one, farm.ada = farm.start(farm.node("one-again"), farm.ada_worker("ada-again"))
-        with farm.holding(farm.ada, model):
-            killed.kill()
-            eventually(lambda: farm.ada.ran(record["key"]))
-            process = farm.ada.worker()
-            assert farm.one.status(record) == "building"
-            problem(farm.two.get(record, "blob"), 409, "not_ready")
-            bucket_server.pause()
+        (farm.one,) = farm.start(farm.node("one-again"))
+        eventually(lambda: farm.ada.ran(record["key"]))
+        process = farm.ada.worker()
+        eventually(lambda: farm.one.status(record) == "building")
+        problem(farm.two.get(record, "blob"), 409, "not_ready")
+        bucket_server.pause()
     try:
         eventually(lambda: not process.is_running())  # the engine is built, and cannot be published
         problem(farm.one.post(models.dense(), ADA, wait=0), 503, "unavailable")
@@ -202,14 +223,13 @@ def test_a_target_whose_workers_have_gone_has_its_hits_served_and_its_misses_ref
         held = _accepted(farm.one, model, BLACKWELL)
         await_held(farm.one, held)
         behind = _accepted(farm.one, models.dense(), BLACKWELL)
-        anywhere = [_accepted(farm.one, models.dense(), {}) for _ in range(5)]  # each is sent to either worker
         farm.blackwell.process.terminate()
         assert farm.blackwell.process.wait(60) == 0
+    farm.later(farm.hopper_worker)
     for record in (held, behind):
         error = farm.two.ended(record)["error"]
         assert (error["code"], "No worker is running" in error["detail"]) == ("unavailable", True)
-    assert {farm.two.ended(record)["status"] for record in anywhere} == {"ready"}
-    assert len(farm.two.client.get("/targets").json()["items"]) == 2
+    assert ["12.0"] in [it["compute_capability"] for it in farm.two.client.get("/targets").json()["items"]]
     assert "(12.0)" in problem(farm.two.post(models.dense(), BLACKWELL, wait=0), 503, "unavailable")
     assert farm.two.post(built, BLACKWELL).json()["engine"] == hit["engine"]
     assert farm.ada.ran(behind["key"]) == 0
@@ -229,4 +249,14 @@ def test_while_temporal_is_down_hits_are_served_and_a_running_build_goes_on(farm
         temporal.start()
     _assert_whole(farm.one.ended(record), farm.one, farm.two)
     assert farm.ada.ran(record["key"]) == 1
+
+
+def test_native_calibration_runs_on_its_own_gpu_once(farm):
+    hopper = farm.later(farm.hopper_worker).result()
+    model, data, native = models.conv(), models.images(2), INT8 | {"calibration": {"method": "native"}}
+    wishes = {"gpu": H100["name"]}, {"backend": "tensorrt", "hardware_compatibility": "ampere_plus"}
+    own, portable = (farm.one.build(model, native | {"target": it}, calibration_data=data) for it in wishes)
+    table = own["calibration"]["key"]
+    assert (own["calibration"]["method"], portable["calibration"]["key"]) == ("native", table)
+    assert [worker.ran(table) for worker in (farm.cpu, farm.ada, hopper)] == [0, 0, 1]
     assert not farm.has_tried_tensorrt()

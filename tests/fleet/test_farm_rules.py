@@ -1,22 +1,27 @@
 """What needs no server: which targets and queues a request gets, payloads, and settings."""
 
+import socket
 import subprocess
 import sys
 from collections import Counter
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import UTC, datetime
+from unittest.mock import patch
 
 import pytest
 from typer.testing import CliRunner
 
 from tests.keys.machines import H100, L4, L40S, classic
-from trtcache.errors import InvalidOptionsError, TargetUnavailableError
+from trtcache.errors import InvalidOptionsError, TargetUnavailableError, UnavailableError
 from trtcache.options import TargetOptions
 from trtcache.plans import PluginDigests
-from trtcache.record import Failure
+from trtcache.record import Failure, Progress
 from trtcache.target import choose
 from trtcache_service.build.plugins.catalogue import Catalogue
 from trtcache_service.cli.commands import app
+from trtcache_service.jobs.farm import link
+from trtcache_service.jobs.farm.attempt import is_worth_repeating
 from trtcache_service.jobs.farm.census import Census
 from trtcache_service.jobs.farm.offers import Needs, Offer, make_offer
 from trtcache_service.jobs.farm.workflows import failure_of, job_error
@@ -29,8 +34,9 @@ def _offer(gpu, day=1, plugins=None, **changes):
     return Offer(targets=[classic(gpu, **changes)], digests=digests, announced_at=datetime(2026, 1, day, tzinfo=UTC))
 
 
-def _census(up=(), down=()):
-    return Census({offer.queue: offer for offer in (*up, *down)}, Counter(offer.queue for offer in up))
+def _census(up=(), down=(), leaving=()):
+    there, going = (Counter(offer.queue for offer in offers) for offers in ([*up, *leaving], leaving))
+    return Census({offer.queue: offer for offer in (*up, *down, *leaving)}, there, going)
 
 
 def _needs(census, plugins=None, **wanted):
@@ -62,6 +68,13 @@ def test_an_upgrade_takes_the_place_of_the_tensorrt_before_it(is_new_up):
     assert census.staffed(_needs(census, version="10.8")) == {}
 
 
+def test_a_worker_that_is_leaving_gives_way_to_an_upgrade_and_keeps_its_jobs():
+    old, new = _offer(L4, version="10.8.0.43"), _offer(L4, day=2)
+    census = _census(up=[new], leaving=[old])
+    assert _needs(census).target.version == "10.16.1.11"
+    assert census.staffed(_needs(census, version="10.8")) == {old.queue: 0}
+
+
 def test_a_job_goes_only_where_its_plugins_have_the_same_bytes():
     plain, first, second = _offer(L4), _offer(L4, plugins={"a.so": "1"}), _offer(L4, plugins={"a.so": "2"})
     census = _census(up=[plain, first, second])
@@ -80,6 +93,33 @@ def test_only_tensorrt_rtx_takes_a_choice_of_compute_capabilities():
         make_offer([classic(L4)], Catalogue(None), ["8.9"])
     with pytest.raises(InvalidOptionsError, match=r"names 6\.1"):
         make_offer([classic(L4, backend="tensorrt-rtx")], Catalogue(None), ["6.1"])
+
+
+@pytest.mark.parametrize(
+    ("code", "step", "is_repeated"),
+    [
+        ("unavailable", "build", True),
+        ("cache_full", "load", True),
+        ("cache_full", "publish", False),
+        ("builder_crashed", "load", False),
+    ],
+)
+def test_only_a_workers_own_fault_is_repeated_and_no_engine_that_has_no_room(code, step, is_repeated):
+    assert is_worth_repeating(Failure(code=code, detail="", retryable=True), [Progress(step=step)]) == is_repeated
+
+
+def test_no_request_waits_for_a_temporal_that_is_known_to_be_silent(monkeypatch):
+    monkeypatch.setattr(link, "_CALL_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent, ExitStack() as stack:
+        temporal = stack.enter_context(closing(link.Link(f"127.0.0.1:{silent.getsockname()[1]}")))
+        with pytest.raises(UnavailableError, match="no answer"):
+            temporal.call(lambda client: client.count_workflows())
+        silent.settimeout(60)
+        for _ in range(4):  # the call's, and then those that look for its return
+            stack.enter_context(silent.accept()[0])
+        with patch.object(temporal, "spawn") as spawn, pytest.raises(UnavailableError, match="no answer"):
+            temporal.call(lambda client: client.count_workflows())
+        spawn.assert_not_called()
 
 
 def test_a_failure_too_large_for_a_payload_keeps_its_code_and_detail():
