@@ -49,7 +49,15 @@ services:
 
   bucket:
     image: chrislusf/seaweedfs:4.18
-    command: [server, -s3, -dir=/data, -ip=bucket, -master.telemetry=false, -volume.max=0, -master.volumeSizeLimitMB=1024]
+    command:
+      - server
+      - -s3
+      - -dir=/data
+      - -ip=bucket
+      - -master.telemetry=false
+      - -volume.max=0
+      - -master.volumeSizeLimitMB=1024
+      - -master.volumePreallocate=false  # the image's entrypoint would claim each volume's gigabyte at once
     environment: *keys
     volumes: ["bucket:/data"]
     restart: unless-stopped
