@@ -4,13 +4,10 @@ import time
 from pathlib import Path
 
 from trtcache.keys import plan_analysis
-from trtcache.plans import DataPlan
 from trtcache.record import Progress
 from trtcache.request import BuildRequest
 from trtcache.store.layout import part_name
 from trtcache.store.manifest import FileDigest, StoredPart
-from trtcache_calibration.datasets import Dataset
-from trtcache_service.build.feeds import open_feed
 from trtcache_service.build.outcome import Partitioned, Stored
 from trtcache_service.build.partition.analysis import analyse
 from trtcache_service.build.partition.part_requests import PartRequest, Whole, part_requests
@@ -39,7 +36,7 @@ def cut_into_parts(bench: Workbench, started: float) -> Partitioned | None:
     cut = split(bench.backend.trt, loaded.model, root, folder, profiles=plan.profiles, min_nodes=plan.min_part_nodes)
     if not cut.parts:
         return None
-    data = {feed.role: _dataset(bench, feed) for feed in plan.feeds()}
+    data = {feed.role: bench.dataset(feed) for feed in plan.feeds()}
     whole = Whole(loaded.model, root, loaded.request.options, loaded.keep_float, loaded.supplied_scales or None, **data)
     requests = part_requests(
         whole, cut.parts, lambda done: bench.journal.report(Progress(step="calibrate", fraction=done))
@@ -53,11 +50,6 @@ def cut_into_parts(bench: Workbench, started: float) -> Partitioned | None:
 def _begin_parsing(bench: Workbench) -> None:
     _ = bench.backend.device  # classic TensorRT parses only with a GPU
     bench.journal.report(Progress(step="analyse"))
-
-
-def _dataset(bench: Workbench, feed: DataPlan) -> Dataset:
-    bench.store.blobs.verify([feed.data])
-    return open_feed(bench.store.layout.blob(feed.data), feed, bench.loaded.request, bench.loaded.summary)
 
 
 def _move_in(saved: SavedPart, request: PartRequest | None, folder: Path, files: dict[str, FileDigest]) -> StoredPart:

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from trtcache.accuracy import Accuracy, GpuAccuracy
 from trtcache.errors import InvalidModelError, UnsupportedOperatorError
 from trtcache.keys import plan_build, plan_calibration
-from trtcache.plans import Plan
 from trtcache.record import Progress
 from trtcache.store import durable
 from trtcache.store.entries import keeps_engine
@@ -18,7 +17,7 @@ from trtcache_service.build.engine_info import Structure, engine_info, inspected
 from trtcache_service.build.gpu.engine import LoadedEngine
 from trtcache_service.build.gpu.trial import Trial
 from trtcache_service.build.heap import prepare_heap
-from trtcache_service.build.load import LoadedModel, check_strictly
+from trtcache_service.build.load import check_strictly
 from trtcache_service.build.outcome import Outcome, Partitioned, Stored
 from trtcache_service.build.partitioning import cut_into_parts, make_analysis
 from trtcache_service.build.precision import AS_QUANTIZED, PrecisionSteps
@@ -54,8 +53,7 @@ def _make_table(bench: Workbench) -> Stored:
         lambda: plan_calibration(request, loaded.summary, loaded.selection, lambda: bench.targets, digests)
     )
     bench.fold()
-    backend = bench.backend if plan.calibration.native else None
-    PrecisionSteps(bench.store, bench.loaded, bench.journal, backend).publish_table(plan.calibration)
+    PrecisionSteps(bench).publish_table(plan.calibration)
     return Stored()
 
 
@@ -73,7 +71,7 @@ def _make_engine(bench: Workbench, started: float) -> Outcome | Partitioned | St
 
     backend, loaded = bench.backend, bench.loaded
     boundary = Boundary.of(loaded.model, plan.builder)
-    steps = PrecisionSteps(bench.store, loaded, bench.journal, backend)
+    steps = PrecisionSteps(bench)
     try:
         calibration = steps.publish_table(plan.calibration) if plan.calibration else None
         is_lowered = plan.lowering or calibration
@@ -91,7 +89,7 @@ def _make_engine(bench: Workbench, started: float) -> Outcome | Partitioned | St
     engine = _build(bench, model, boundary, embedded)
     accuracy = lowered.accuracy if lowered else None
     if backend.choice.can_load:
-        structure, on_gpu, gpu_warnings = _prove(backend, plan, loaded, model, engine, steps)
+        structure, on_gpu, gpu_warnings = _prove(bench, model, engine)
         accuracy = (accuracy or _NOTHING_LOWERED).model_copy(update={"gpu": on_gpu})
     else:
         structure, on_gpu, gpu_warnings = logged(plan, engine), None, _not_loaded(backend)
@@ -117,15 +115,14 @@ def _build(bench: Workbench, model: ir.Model, boundary: Boundary, embedded: list
     return builder.build(plan, bench.loaded.summary.inputs, bench.folder / engine_name(plan.key), embedded)
 
 
-def _prove(
-    backend: Backend, plan: Plan, loaded: LoadedModel, model: ir.Model, built: BuiltEngine, steps: PrecisionSteps
-) -> tuple[Structure, GpuAccuracy, list[str]]:
+def _prove(bench: Workbench, model: ir.Model, built: BuiltEngine) -> tuple[Structure, GpuAccuracy, list[str]]:
     """Load the engine, inspect it and run it."""
+    backend, plan = bench.backend, bench.job.plan
     backend.journal.report(Progress(step="check", phase="on the GPU"))
     engine = LoadedEngine(backend, built, plan.builder, model)
     structure = inspected(plan, built, engine.inspect(), engine.io_tensors())
-    trial = Trial(engine, plan, loaded, backend.layout.root, backend.journal)
-    accuracy = trial.run(steps.dataset(plan.check) if plan.check else None)
+    trial = Trial(engine, plan, bench.loaded, backend.layout.root, backend.journal)
+    accuracy = trial.run(bench.dataset(plan.check) if plan.check else None)
     if plan.builder.dla_core is not None and not any(layer["LayerType"] == "DLA" for layer in structure.layers):
         trial.warnings.append("No layer of this engine runs on the DLA: all fell back to the GPU.")
     return structure, accuracy, trial.warnings

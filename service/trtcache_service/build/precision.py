@@ -3,35 +3,28 @@
 from pathlib import Path
 
 from trtcache.options import AccuracyOptions
-from trtcache.plans import NATIVE, SCALES_FROM_MODEL, CalibrationPlan, DataPlan, LoweringPlan, StatisticsPlan
+from trtcache.plans import NATIVE, SCALES_FROM_MODEL, CalibrationPlan, LoweringPlan, StatisticsPlan
 from trtcache.record import CalibrationUse, Progress
-from trtcache.store.store import Store
 from trtcache.store.tables import Table
 from trtcache_calibration.applicability import first_random_node, require_own_precision
 from trtcache_calibration.collect import collect
-from trtcache_calibration.datasets import Dataset
 from trtcache_calibration.lower import Lowering, lower
 from trtcache_calibration.prequantized import read_scales
 from trtcache_calibration.selection import match_table
 from trtcache_calibration.statistics import Statistics
 from trtcache_calibration.tables import format_table, parse_table
-from trtcache_service.build.feeds import open_feed
-from trtcache_service.build.journal import Journal
-from trtcache_service.build.load import LoadedModel
-from trtcache_service.build.tensorrt.backend import Backend
 from trtcache_service.build.tensorrt.calibrator import calibrate_natively
+from trtcache_service.build.workbench import Workbench
 
 # A model with its own Q/DQ nodes goes through unchanged, so that its record tells of its layers and its accuracy.
 AS_QUANTIZED = LoweringPlan(precision="int8", remainder="fp32", ranges=None, check=None, limits=AccuracyOptions())
 
 
 class PrecisionSteps:
-    def __init__(self, store: Store, loaded: LoadedModel, journal: Journal, backend: Backend | None = None) -> None:
-        """`backend` is needed for native calibration alone."""
-        self._backend = backend
-        self._store = store
-        self._loaded = loaded
-        self._journal = journal
+    def __init__(self, bench: Workbench) -> None:
+        """Make it once the model is folded."""
+        self._bench = bench
+        self._store, self._loaded, self._journal = bench.store, bench.loaded, bench.journal
         self._table: Table | None = None
 
     def publish_table(self, plan: CalibrationPlan) -> CalibrationUse:
@@ -75,7 +68,7 @@ class PrecisionSteps:
             table=table,
             ranges=ranges,
             keep_float=self._loaded.keep_float,
-            check=self.dataset(plan.check) if plan.check else None,
+            check=self._bench.dataset(plan.check) if plan.check else None,
             limits=plan.limits,
             data_name=plan.check.role if plan.check else "calibration_data",
             weights_dir=self._store.layout.root,
@@ -88,9 +81,8 @@ class PrecisionSteps:
         if plan.native is None:
             scales, samples = self._scales(plan)
             return format_table(scales, plan.method).encode(), samples
-        assert self._backend is not None
-        model, dataset = self._loaded.model, self.dataset(plan.native)
-        written = calibrate_natively(self._backend, model, dataset, lambda done: self._report("calibrate", done))
+        model, dataset = self._loaded.model, self._bench.dataset(plan.native)
+        written = calibrate_natively(self._bench.backend, model, dataset, lambda done: self._report("calibrate", done))
         text = written.decode(errors="replace").rstrip("\0\n") + "\n"
         match_table(model, parse_table(text))  # refuses a scale that is not finite
         return text.encode(), dataset.samples
@@ -111,17 +103,13 @@ class PrecisionSteps:
         statistics = collect(
             self._loaded.model,
             self._store.layout.root,
-            self.dataset(plan.feed),
+            self._bench.dataset(plan.feed),
             lambda fraction: self._report("calibrate", fraction),
             histograms=histograms,
         )
         if histograms:
             self._store.statistics.put(plan.key, statistics.to_bytes())
         return statistics
-
-    def dataset(self, feed: DataPlan) -> Dataset:
-        self._store.blobs.verify([feed.data])
-        return open_feed(self._store.layout.blob(feed.data), feed, self._loaded.request, self._loaded.summary)
 
     def _report(self, step: str, fraction: float) -> None:
         self._journal.report(Progress.model_validate({"step": step, "fraction": min(round(fraction, 4), 1)}))

@@ -6,13 +6,15 @@ from functools import cached_property
 from pathlib import Path
 
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, UnavailableError
-from trtcache.plans import Plan
+from trtcache.plans import DataPlan, Plan
 from trtcache.record import Progress
 from trtcache.store.jobs import Job
 from trtcache.store.store import Store
 from trtcache.target import AvailableTarget, choose
 from trtcache_calibration import runtime
+from trtcache_calibration.datasets import Dataset
 from trtcache_calibration.fold import fold_constants
+from trtcache_service.build.feeds import open_feed
 from trtcache_service.build.host import available_targets
 from trtcache_service.build.journal import Journal
 from trtcache_service.build.load import load_job
@@ -61,6 +63,10 @@ class Workbench:
             self.journal.report(Progress(step="fold"))
             model = fold_constants(self.loaded.model, self.store.layout.root, self.new_scratch("folded"))
             self.loaded = replace(self.loaded, model=model)
+
+    def dataset(self, feed: DataPlan) -> Dataset:
+        self.store.blobs.verify([feed.data])
+        return open_feed(self.store.layout.blob(feed.data), feed, self.loaded.request, self.loaded.summary)
 
     def new_scratch(self, name: str) -> Path:
         (path := self.scratch / name).mkdir()
