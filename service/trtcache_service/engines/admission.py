@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Generic, TypeVar
 
 from trtcache.errors import UnavailableError
@@ -111,7 +110,7 @@ class Admission:
     ) -> tuple[Record, Plan]:
         if entry:
             record = self._hit(entry)
-            parts = [self._store.whole_entry(it.part.key) for it in entry.parts if it.part.key]
+            parts = [self._store.whole_entry(key) for key in entry.part_keys]
             if record.is_active or all(part and self._can_serve(part, options) for part in parts):
                 return record, entry.plan
             miss = _lost_part(plan.key)
@@ -148,8 +147,7 @@ class Admission:
     def _served(self, entry: EngineManifest, options: Options) -> tuple[Record, Plan]:
         """The parts of a partitioned model are asked for again, as any of them may have been evicted."""
         key = entry.plan.key
-        folder, fetch = self._store.layout.entry(key), partial(self._store.fetch_entry, key)
-        parts = submit_parts(self._store, self.submit_part, entry.parts, folder, entry.files, options, fetch)
+        parts = submit_parts(self._store, self.submit_part, entry, self._store.layout.entry(key), options)
         are_hits = all(record.cached for _, record in parts if record)
         if are_hits:
             return self._hit(entry), entry.plan

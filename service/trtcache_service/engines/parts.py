@@ -1,13 +1,13 @@
 """The engines of a partitioned model. Each is an ordinary request, made from files that the whole one's entry keeps."""
 
-from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from trtcache.options import Options
 from trtcache.record import Record
 from trtcache.store.listing import part_tag
-from trtcache.store.manifest import EngineManifest, FileDigest, StoredPart
+from trtcache.store.manifest import EngineManifest, StoredPart
 from trtcache.store.store import Store
+from trtcache_service.build.outcome import Partitioned
 from trtcache_service.engines.local_files import Submit, submit_files
 from trtcache_service.jobs.interface import Runner
 
@@ -15,22 +15,17 @@ _WISHES = ("use_static_engine", "inspector_serialize", "debug", "labels")  # whi
 
 
 def submit_parts(
-    store: Store,
-    submit: Submit[Record],
-    parts: list[StoredPart],
-    folder: Path,
-    files: Mapping[str, FileDigest],
-    asked: Options,
-    fetch: Callable[[], None] = lambda: None,
+    store: Store, submit: Submit[Record], whole: EngineManifest | Partitioned, folder: Path, asked: Options
 ) -> list[tuple[StoredPart, Record | None]]:
-    """Find or start each engine part. The parts come back with their keys. `fetch` brings `files` to `folder`."""
+    """Find or start each engine part. The parts come back with their keys. `folder` is that of the whole's files."""
 
     def paths() -> dict[str, Path]:
-        fetch()
-        return {f"sha256:{digest.sha256}": folder / name for name, digest in files.items()}
+        if isinstance(whole, EngineManifest):
+            store.fetch_entry(whole.plan.key)
+        return {f"sha256:{digest.sha256}": folder / name for name, digest in whole.files.items()}
 
     results: list[tuple[StoredPart, Record | None]] = []
-    for stored in parts:
+    for stored in whole.parts:
         record = None
         if stored.request:
             options = stored.request.options.model_copy(update={name: getattr(asked, name) for name in _WISHES})

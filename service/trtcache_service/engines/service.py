@@ -99,7 +99,7 @@ class EngineService:
     def _complete(self, job: Job, result: Result, folder: Path) -> Result:
         options = job.request.options
         if isinstance(result, Partitioned):  # its parts are accepted before it is published, so a crash loses none
-            started = submit_parts(self.store, self._submit_part, result.parts, folder, result.files, options)
+            started = submit_parts(self.store, self._submit_part, result, folder, options)
             return replace(result, parts=[part for part, _ in started])
         if isinstance(result, Failure) and result.code == UnsupportedOperatorError.code and job.plan.target:
             return Failure.of(self._catalogue.with_hint(result.to_error(), options.plugins, job.plan.target))
