@@ -43,3 +43,11 @@ def test_only_the_builds_that_nothing_else_wants_are_cancelled(desk):
     desk.work()
     assert _statuses(desk, parts) == ["ready", "cancelled", "ready", "cancelled"]
     assert desk.builds == 2
+
+
+def test_a_part_that_was_asked_for_by_itself_goes_on(desk):
+    desk.submit(before := Order())
+    whole, parts = _partition(desk, before, after := Order())
+    desk.submit(after)
+    desk.service.delete(whole)
+    assert _statuses(desk, parts) == ["queued", "queued"]

@@ -142,6 +142,8 @@ class Admission:
         with intake.kept_for_job(plan.key, None if is_part else self._runner) as new_blobs:
             if (entry := reuse_entry(self._store, plan.key, request.options)) is None:
                 job = self._runner.enqueue(request, plan, new_blobs, miss)
+                if not is_part:
+                    self._store.jobs.note_asked_for(plan.key)
         return self._served(entry, request.options) if entry else (job_record(self._store, job), job.plan)
 
     def _served(self, entry: EngineManifest, options: Options) -> tuple[Record, Plan]:

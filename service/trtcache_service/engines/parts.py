@@ -36,7 +36,7 @@ def submit_parts(
 
 
 def cancel_parts(store: Store, runner: Runner, removed: EngineManifest) -> None:
-    """Stop building the parts of a model that is gone, but for those that are pinned or that another model has.
+    """Stop building the parts of a model that is gone, but for those that are pinned or wanted otherwise.
 
     Call with no key's lock.
     """
@@ -45,5 +45,5 @@ def cancel_parts(store: Store, runner: Runner, removed: EngineManifest) -> None:
     for key in removed.part_keys:
         if not (store.pins.has(key) or store.index.page({part_tag(key)}, None, 1)):
             with store.locks.changing(key):
-                if (job := runner.engine_job(key)) and job.is_active:
+                if (job := runner.engine_job(key)) and job.is_active and not store.jobs.was_asked_for(key):
                     runner.cancel(job)
