@@ -143,3 +143,10 @@ def test_a_recipe_is_refused_when_neither_data_set_has_images(server):
     options = _INT8 | {"calibration": {"preprocess": {"scale": "1/255"}}}
     response = server.post(models.conv(), options, calibration_data=models.images(), validation_data=models.images())
     assert "holds none" in problem(response, 422, "invalid_calibration")
+
+
+def test_a_percentile_without_its_method_gives_a_warning(server):
+    for method, count in (("entropy", 1), ("percentile", 0)):
+        options = {"precision": "int8", "calibration": {"method": method, "percentile": 99}}
+        record = server.post(models.conv(), options, calibration_data=models.images(), dry_run=True).json()
+        assert sum("calibration.percentile was not used" in it for it in record["warnings"]) == count

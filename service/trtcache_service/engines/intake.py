@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trtcache.errors import BlobMissingError, InvalidCalibrationError, TooLargeError
+from trtcache.options import CalibrationOptions
 from trtcache.plans import SCALES_SUPPLIED, Plan
 from trtcache.request import BuildRequest
 from trtcache.signature import ModelSummary, Selection
@@ -117,6 +118,9 @@ class Intake:
             unused.append("remainder")
         if request.options.embed_plugins and not plan.plugins:
             notes.append("embed_plugins was not used: no plugins are named.")
+        calibration = request.options.calibration
+        if calibration.method != "percentile" and calibration.percentile != CalibrationOptions().percentile:
+            notes.append(f"calibration.percentile was not used: the method is {calibration.method}, not percentile.")
         if self.summary.has_int8_qdq:
             reason = "the model has its own Q/DQ scales"
         else:
