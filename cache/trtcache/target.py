@@ -143,8 +143,10 @@ def _resolve(source: AvailableTarget, wanted: TargetOptions) -> Target:
 
 
 def _ambiguous(sources: Sequence[AvailableTarget], other_remedy: str) -> TargetUnavailableError:
+    names = "backend", "gpu", "platform", "version"
+    differing = (name for name in names if len({getattr(source, name) for source in sources}) > 1)
     return TargetUnavailableError(
         f"The request fits several targets: {listed((source.describe() for source in sources), '; and ')}. "
-        f"Name one in target.gpu{other_remedy}.",
+        f"Name one in target.{next(differing, 'gpu')}{other_remedy}.",
         available=[source.model_dump() for source in sources],
     )

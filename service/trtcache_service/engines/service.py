@@ -88,8 +88,8 @@ class EngineService:
     def _keep_house(self) -> None:
         self.store.space.announce_limit()
         self._housekeeper.start({partial(tidy, self.store): 30})
-        if chores := self.store.chores():
-            self._housekeeper.start(chores)
+        for chore, seconds in self.store.chores().items():  # apart, so that none holds up hearing of deletes
+            self._housekeeper.start({chore: seconds})
 
     def _adopt_jobs(self) -> None:
         for job in self.store.jobs.all():

@@ -33,7 +33,8 @@ class BucketBlobs(Blobs):
 
     def prepare(self, upload: Upload) -> None:
         try:
-            self._send(upload.finish(), upload.path, upload.size)
+            with self._store.locks.fetching(_key(upload.finish())):  # of equal requests, only the first sends it
+                self._send(upload.finish(), upload.path, upload.size)
         except DamagedError:
             raise UnavailableError("The upload was damaged on this node's disk. Check that, and retry.") from None
         self._local.prepare(upload)

@@ -1,5 +1,6 @@
 """Statistics, analyses and model summaries: what only saves work. Each proves itself whole, and any copy will do."""
 
+import threading
 from contextlib import suppress
 
 from trtcache.request import BuildRequest
@@ -42,6 +43,7 @@ class BucketSummaries(Summaries):
 
     def __init__(self, store: Store, remote: Remote) -> None:
         super().__init__(store.index)
+        self._putting = threading.Lock()
         self._remote = remote
 
     def get(self, request: BuildRequest) -> tuple[ModelSummary, Selection] | None:
@@ -56,7 +58,10 @@ class BucketSummaries(Summaries):
         return None
 
     def put(self, request: BuildRequest, summary: ModelSummary, selection: Selection) -> None:
-        super().put(request, summary, selection)
+        with self._putting:  # many writes to one object at once queue up in the bucket until they time out
+            if super().get(request) == (summary, selection):
+                return
+            super().put(request, summary, selection)
         with suppress(BucketDownError):
             self.share(identity_of(request))
 
