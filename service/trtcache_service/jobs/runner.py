@@ -299,9 +299,8 @@ class LocalRunner:
                 if not (current := self._current(job)):
                     return
                 if (entry := self._store.whole_entry(job.plan.key)) and keeps_engine(entry):
-                    with suppress(
-                        OSError, BucketDownError
-                    ):  # the fault came after the rename, so there may be nothing to report
+                    # The fault came after the rename, so there may be nothing to report.
+                    with suppress(OSError, BucketDownError):
                         if reuse_entry(self._store, job.plan.key, current.request.options):
                             return
                 record_failure(self._store, current, failure)

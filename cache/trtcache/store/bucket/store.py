@@ -143,15 +143,15 @@ class BucketStore(Store):
         aliased = self.aliases.by_key().items()
         reasons = {key: f"is in the alias {listed(names)}. Move or delete that first" for key, names in aliased}
         for whole in filter(None, map(self.entries.manifest, pins)):
-            parts = filter(None, (stored.part.key for stored in whole.parts))
-            reasons |= dict.fromkeys(parts, f"is a part of {whole.plan.key}, which is pinned. Unpin that first")
+            reason = f"is a part of {whole.plan.key}, which is pinned. Unpin that first"
+            reasons |= dict.fromkeys(whole.part_keys, reason)
         return reasons | {key: f"is pinned. Unpin it first: DELETE /engines/{key}/pin" for key in pins}
 
     def fetch_inputs(self, job: Job) -> None:
         key = job.plan.key
         paths = self.blobs.paths(job.request.digests(), {})
         self.blobs.verify(list(paths))  # the worker could only fail on a damaged copy
-        for digest, _ in paths.items():
+        for digest in paths:
             self.blobs.touch(digest)
         for kind, needed in needs_of(job):
             if kind == "calibration":

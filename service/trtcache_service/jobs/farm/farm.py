@@ -1,7 +1,5 @@
 """The farm as one process reaches it: Temporal, the documents and the roster."""
 
-from datetime import UTC, datetime
-
 from temporalio.client import Client, WorkflowHandle
 
 from trtcache.store.bucket.store import BucketStore
@@ -53,7 +51,7 @@ class Farm:
         run_id = self.link.call(lambda client: _start_or_join(client, key, order, includes)).result_run_id
         assert run_id is not None
         if run is None or run.id != run_id:
-            run = Run(run_id, "queued", datetime.now(UTC), [order.document])
+            run = Run(run_id, "queued", [order.document])
         return run, job
 
     def terminate(self, key: str, run_id: str) -> None:

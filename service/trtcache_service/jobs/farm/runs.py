@@ -1,7 +1,6 @@
 """What Temporal says of a key's workflow, in trtcache's terms. None of this needs a worker to answer."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Literal
 
 from temporalio.api.enums.v1 import PendingActivityState
@@ -24,7 +23,6 @@ _ENDS: dict[WorkflowExecutionStatus | None, _Status] = {
 class Run:
     id: str
     status: _Status
-    started_at: datetime
     documents: list[str]
     steps: list[Progress] = field(default_factory=list)  # the latest event of each, from the last heartbeat
     error: Failure | None = None
@@ -54,7 +52,7 @@ async def describe(client: Client, key: str, run_id: str | None = None) -> Run |
                 if steps or activity.activity_type.name == RUN:
                     status = "building"
     error = await await_end(client, key, found.run_id) if status == "failed" else None
-    return Run(found.run_id, status, found.start_time, await found.memo_value(DOCUMENTS, []), steps, error)
+    return Run(found.run_id, status, await found.memo_value(DOCUMENTS, []), steps, error)
 
 
 async def await_end(client: Client, key: str, run_id: str | None = None) -> Failure | None:
