@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALLER ?= $(BIN)/python -m pip install --no-compile
+INSTALL := $(INSTALLER) --quiet --constraint constraints.txt
 
 # Modules are compiled when first used, and only once: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,7 +18,7 @@ test: lint
 
 # Needs Temporal's CLI and SeaweedFS on PATH, which the tests start on loopback. .ci/run shows how to install them.
 test-fleet: $(VENV)/.dev
-	$(BIN)/pytest -m fleet tests/fleet
+	$(BIN)/pytest -m fleet tests/fleet --numprocesses 2 --dist loadgroup
 
 test-wheel: $(VENV)/.dev
 	$(BIN)/pytest -m wheel tests/test_wheel.py

@@ -6,8 +6,15 @@ from tests.fleet.machines import Farm
 from tests.fleet.temporal_server import TemporalServer
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    """No flag shortens the 15 seconds in which SeaweedFS takes no writes, so the files that need none run in them."""
+    """No flag shortens the 15 seconds in which SeaweedFS takes no writes, so the files that need none run in them.
+
+    These tests mostly wait, so the bucket's and the farm's run side by side, each with servers of their own.
+    """
+    for item in items:
+        if item.get_closest_marker("fleet"):
+            item.add_marker(pytest.mark.xdist_group("farm" if item.path.name.startswith("test_farm") else "bucket"))
     waiting = {item.path for item in items if "bucket_server" in item.fixturenames}
     items.sort(key=lambda item: item.path in waiting)
 
