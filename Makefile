@@ -26,7 +26,7 @@ test-wheel: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 # Needs nginx, wrk and curl. One row alone: make bench ARGS="--rows download"

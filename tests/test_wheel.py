@@ -9,15 +9,23 @@ from tests.support import models
 from tests.support.server import Server, run
 
 _CHECKOUT = Path(__file__).parents[1]
+_PIP = [sys.executable, "-m", "pip", "--quiet"]
+
+
+def _installer(python):
+    """uv where the tests' own environment has it, as it takes a minute less."""
+    if (uv := Path(sys.executable).with_name("uv")).exists():
+        return [uv, "pip", "install", "--quiet", "--python", python]
+    return [*_PIP, "--python", python, "install", "--no-compile"]
 
 
 @pytest.mark.wheel
 def test_the_wheel_builds_and_serves_outside_the_checkout(tmp_path):
-    pip, environment = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "environment"
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, _CHECKOUT], check=True)
+    environment = tmp_path / "environment"
+    subprocess.run([*_PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, _CHECKOUT], check=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
-    install = ["install", "--no-compile", "--constraint", _CHECKOUT / "constraints.txt", *tmp_path.glob("*.whl")]
-    subprocess.run([*pip, "--python", environment / "bin" / "python", *install], check=True)
+    wanted = ["--constraint", _CHECKOUT / "constraints.txt", *tmp_path.glob("*.whl")]
+    subprocess.run([*_installer(environment / "bin" / "python"), *wanted], check=True)
 
     program = environment / "bin" / "trtcache"
     model = models.conv()
