@@ -140,13 +140,15 @@ class Benchmark:
         with self.beside_bare_fastapi() as (server, bare, _), ThreadPoolExecutor() as pool:
             # The bare route is another process, so what the load does to it is the machine's doing.
             p99s = [self.rate(f"{it.url}/engines", "p99", connections=1, body=self.hit) for it in (server, bare)]
-            idle = medians(*p99s)
+            idle = medians(*p99s, rounds=15)
             loads = [
                 pool.submit(repeat, lambda: servers.curl("-T", weights, f"{server.url}/blobs/{weights_digest}")),
                 pool.submit(repeat, lambda: server.post(self.fine_tuned(), OPTIONS)),
             ]
             try:
-                busy = medians(*p99s, rounds=9)
+                psutil.cpu_times_percent()
+                busy = medians(*p99s, rounds=15)
+                print(f"Under load, the host withheld {psutil.cpu_times_percent().steal}% of the CPU", file=sys.stderr)
             finally:
                 stop.set()
             for load in loads:
