@@ -1,6 +1,9 @@
 """Promise 3 when a server is told to stop: running builds finish, and the next server runs the rest."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -29,6 +32,28 @@ def test_sigterm_to_every_process_lets_the_running_build_finish_and_keeps_the_qu
     with Desk(tmp_path) as next_server:
         next_server.work()
         assert (next_server.builds, next_server.service.record(queued.result().json()["key"]).status) == (1, "ready")
+
+
+def test_ctrl_c_while_the_fork_server_imports_puts_no_traceback_in_the_log(tmp_path):
+    def importing():
+        for child in psutil.Process(server.process.pid).children() if hasattr(server, "process") else []:
+            with suppress(psutil.Error, OSError):  # the probe of TensorRT comes and goes
+                if "forkserver" in " ".join(child.cmdline()) and "numpy" in Path(f"/proc/{child.pid}/maps").read_text():
+                    return child
+        return None
+
+    def interrupt():
+        (fork_server := eventually(importing)).send_signal(signal.SIGINT)
+        return fork_server
+
+    server = Server(tmp_path)
+    with ThreadPoolExecutor() as pool:
+        interrupted = pool.submit(interrupt)
+        with server:
+            fork_server = interrupted.result()
+            server.build(models.dense())
+            assert not is_gone(fork_server)
+    assert {line["level"] for line in server.log_lines()} == {"info"}
 
 
 def test_a_build_that_outlasts_the_drain_is_run_by_the_next_server(folder):

@@ -41,9 +41,9 @@ def start_fork_server() -> None:
         tunables = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
         added = {"GLIBC_TUNABLES": tunables} if "GLIBC_TUNABLES" not in os.environ else {}
         try:
-            multiprocessing.resource_tracker.ensure_running()  # first, as starting it unblocks SIGTERM
+            multiprocessing.resource_tracker.ensure_running()  # first, as starting it unblocks those signals
             os.environ.update(added)
-            with _sigterm_blocked():
+            with _stop_signals_blocked():
                 multiprocessing.forkserver.ensure_running()
         finally:
             os.environ.update(secrets)
@@ -52,9 +52,9 @@ def start_fork_server() -> None:
 
 
 @contextmanager
-def _sigterm_blocked() -> Iterator[None]:
-    """Workers inherit this. A service manager signals every process, and it is for the server to end its builds."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+def _stop_signals_blocked() -> Iterator[None]:
+    """Workers inherit this. A service manager or a terminal signals every process, but the server ends its builds."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
     try:
         yield
     finally:
