@@ -23,7 +23,7 @@ _Entry = tuple[str, str, float]  # where it stands, the tensor, the scale
 
 _INT8_MAX = 127
 _WRITABLE_HEADER = re.compile(r"TRT-[0-9][0-9X]{0,8}-[A-Za-z][A-Za-z0-9]{0,63}")
-_DECIMAL = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|nan)", re.IGNORECASE)
+_DECIMAL = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|nan)")
 _COMMENT_OR_FENCE = re.compile(r"^[ \t]*(?://|```)[^\r\n]*", re.MULTILINE)  # as around JSON that was pasted
 _GIVE_A_TABLE = "Give a TensorRT calibration cache, or ONNX Runtime's calibration.json, .cache or .flatbuffers."
 
@@ -120,22 +120,22 @@ def _ort_text_entry(number: int, line: str) -> _Entry:
             f"Line {number} of the calibration table is in TensorRT's form, but the table has no header. "
             "Begin it with a line such as TRT-101601-EntropyCalibration2."
         )
-    if not name or not _DECIMAL.fullmatch(value):
+    if not name or (amax := _decimal(value)) is None:
         raise InvalidCalibrationError(
             f"Line {number} of the calibration table is {line[:80]!r}; expected '<tensor> <largest value>', or a "
             f"first line such as TRT-101601-EntropyCalibration2. {_GIVE_A_TABLE}"
         )
-    return f"line {number}", name[0], _scale(float(value))
+    return f"line {number}", name[0], _scale(amax)
 
 
 def _flatbuffers_entries(data: bytes) -> Iterator[_Entry]:
     for number, (name, value) in enumerate(read_pairs(data), start=1):
-        if not _DECIMAL.fullmatch(value.strip()):
+        if (amax := _decimal(value)) is None:
             raise InvalidCalibrationError(
                 f"The calibration table gives {value[:80]!r} for tensor {name[:200]!r}; expected a number. "
                 f"{_GIVE_A_TABLE}"
             )
-        yield f"entry {number}", name, _scale(float(value))
+        yield f"entry {number}", name, _scale(amax)
 
 
 def _read_json(text: str) -> SuppliedTable:
@@ -177,9 +177,14 @@ def _json_bound(value: Any) -> float | None:
         value = dict(value).get("data", ())
     while isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()):
-        return float(value)
+    if isinstance(value, str):
+        return _decimal(value)
     return math.nan if value is None else value if isinstance(value, float) else None
+
+
+def _decimal(text: str) -> float | None:
+    found = _DECIMAL.fullmatch(text.strip().lower())
+    return float(found[0]) if found else None
 
 
 def _scale(amax: float) -> float:

@@ -11,6 +11,7 @@ from onnxruntime.quantization.CalTableFlatBuffers.TrtTable import TrtTable
 
 from tests.support.models import sample
 from trtcache.errors import InvalidCalibrationError, InvalidOptionsError
+from trtcache_calibration.table_flatbuffers import write_pairs
 from trtcache_calibration.table_formats import MAX_TABLE_BYTES, SuppliedTable, read_table, write_table
 from trtcache_calibration.tables import table_name
 
@@ -104,6 +105,19 @@ def test_refuses_what_is_not_a_table(data, message):
 def test_refuses_a_table_over_the_limit():
     with pytest.raises(InvalidCalibrationError, match="over 32 MiB"):
         read_table(bytes(MAX_TABLE_BYTES + 1))
+
+
+@pytest.mark.parametrize(
+    "table_with", [lambda value: write_pairs({"x": value}), lambda value: json.dumps({"x": [0, value]}).encode()]
+)
+def test_a_number_may_have_any_white_space_around_it(table_with):
+    assert read_table(table_with("\x1c 127\x1e")).scales == {"x": 1.0}
+
+
+@pytest.mark.parametrize("data", [write_pairs({"x": "\u0131nf"}), b'{"x": [0, "\\u0131nf"]}', "x \u0130nf".encode()])
+def test_a_letter_that_only_folds_to_one_of_inf_is_no_number(data):
+    with pytest.raises(InvalidCalibrationError, match="expected"):
+        read_table(data)
 
 
 def test_flatbuffers_cut_anywhere_are_refused():
