@@ -1,11 +1,11 @@
 """Refusing models that TensorRT cannot build, or would silently build into something else."""
 
 import onnx
-from onnx import TensorProto
+from onnx import AttributeProto, TensorProto
 
 from trtcache.errors import InvalidModelError, UnsupportedOperatorError, listed
 from trtcache.graph.live import describe_node, domain_of
-from trtcache.graph.model import Model, function_id
+from trtcache.graph.model import Model, function_defaults, function_id
 from trtcache.graph.quantization import QDQ
 
 IO_TYPES = frozenset(
@@ -47,6 +47,28 @@ def check_interface(model: Model) -> list[str]:
         for name in model.main.graph.outputs
         if name in inputs
     ]
+
+
+def check_references(model: Model) -> None:
+    """Only a node in a function can take an attribute from a caller. Elsewhere its value would be read as zero."""
+    for graph in model.main.graph.walk():
+        for node in graph.nodes:
+            if reference := _first_reference(node.attributes):
+                raise _misplaced(reference, describe_node(node.proto))
+    for (_, name, _), body in model.functions.items():
+        if reference := _first_reference(function_defaults(body)):
+            raise _misplaced(reference, f"function {name!r}")
+
+
+def _first_reference(attributes: list[AttributeProto]) -> AttributeProto | None:
+    return next((attribute for attribute in attributes if attribute.ref_attr_name), None)
+
+
+def _misplaced(reference: AttributeProto, owner: str) -> InvalidModelError:
+    return InvalidModelError(
+        f"The attribute {reference.name!r} of the {owner} refers to {reference.ref_attr_name!r}, which ONNX allows "
+        "only for a node in a function. Export the model again."
+    )
 
 
 def check_domains(model: Model) -> None:

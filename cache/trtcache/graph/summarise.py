@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trtcache.errors import InvalidModelError, UnsupportedOperatorError
-from trtcache.graph.checks import check_domains, check_interface
+from trtcache.graph.checks import check_domains, check_interface, check_references
 from trtcache.graph.digest import digest_model
 from trtcache.graph.inputs import input_specs
 from trtcache.graph.locations import files_beside
@@ -25,6 +25,7 @@ def graph_hash(path: Path, external_data: Mapping[str, Path] | None = None) -> s
 def summarise(model: Model, external_data: Mapping[str, Path], *, lenient: bool = False) -> ModelSummary:
     """All that keys need of a model. Refuses one that cannot give a right engine, unless it is to be cut up."""
     check_sizes(model)
+    check_references(model)
     weights = model.weights(external_data)
     digests = digest_model(model, weights)
     warnings: list[str] = []

@@ -61,7 +61,7 @@ def normalised(proto: onnx.ModelProto) -> tuple[ir.Model, Aliases]:
             passes.RemoveUnusedNodesPass()(model)  # what only a function's unused output needed
             passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
         passes.NameFixPass()(model)
-    except (RuntimeError, ValueError) as error:  # its own errors are RuntimeErrors, as is any failure to copy a node
+    except (RuntimeError, TypeError, ValueError) as error:  # its own are RuntimeErrors, as is a failure to copy a node
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
