@@ -202,6 +202,8 @@ def _collect(entries: Iterable[_Entry]) -> dict[str, float]:
     found: dict[str, tuple[str, float]] = {}
     for count, (place, tensor, scale) in enumerate(entries, start=1):
         _check_count(count, MAX_ENTRIES, "entries")
+        if not tensor:  # ONNX's name for an input that is left out, which TensorRT's form cannot write
+            continue
         first_place, first = found.setdefault(table_name(tensor), (place, scale))
         if first != scale and not (math.isnan(first) and math.isnan(scale)):
             raise InvalidCalibrationError(

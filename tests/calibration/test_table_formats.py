@@ -120,6 +120,11 @@ def test_a_letter_that_only_folds_to_one_of_inf_is_no_number(data):
         read_table(data)
 
 
+@pytest.mark.parametrize("form", ["json", "ort"])
+def test_an_entry_with_no_name_is_no_tensor(form):
+    assert read_table(write_table({"": 2.0, **SCALES}, form, HEADER)).scales == SCALES
+
+
 def test_flatbuffers_cut_anywhere_are_refused():
     data = write_table(SCALES, "ort", HEADER)
     for length in range(len(data.rstrip(b"\0")) + 1):
