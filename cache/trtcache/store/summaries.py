@@ -8,7 +8,9 @@ from trtcache.signature import SCHEME, ModelSummary, Selection
 from trtcache.store.index import Index
 from trtcache.store.manifest import DamagedError, Sealed
 
-_VERSION = 2  # raise it when a summary gains a member or a check, so that old ones are not trusted
+# Raise it when a summary gains a member, or a check that a valid model can fail. Each hit by digest then needs its
+# model again, which may have been evicted. A worker runs every check whatever is remembered.
+_VERSION = 2
 
 
 class _Memo(Sealed):
