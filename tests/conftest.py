@@ -11,6 +11,11 @@ for name in [name for name in os.environ if name.startswith("TRTCACHE_")]:
 os.environ["TRTCACHE_BACKEND"] = "tensorrt-rtx"  # even where classic TensorRT is installed
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, or one core would end the run alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_real_models.py", "test_schema.py"))
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """One real server for all tests that can share it. Each of them uses models of its own."""
