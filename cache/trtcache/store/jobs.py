@@ -90,8 +90,8 @@ class Jobs:
 
     def note_asked_for(self, key: str) -> None:
         """A caller wants the job for its own sake, and not only as a part of a model."""
-        with suppress(OSError):  # the job stands without it
-            (self._layout.job(key) / _ASKED_FOR).touch()
+        with suppress(OSError):  # it is noted already, or the job stands without it
+            (self._layout.job(key) / _ASKED_FOR).touch(exist_ok=False)
             durable.sync(self._layout.job(key))
 
     def was_asked_for(self, key: str) -> bool:
