@@ -22,9 +22,8 @@ AS_QUANTIZED = LoweringPlan(precision="int8", remainder="fp32", ranges=None, che
 
 class PrecisionSteps:
     def __init__(self, bench: Workbench) -> None:
-        """Make it once the model is folded."""
         self._bench = bench
-        self._store, self._loaded, self._journal = bench.store, bench.loaded, bench.journal
+        self._store, self._journal = bench.store, bench.journal
         self._table: Table | None = None
 
     def publish_table(self, plan: CalibrationPlan) -> CalibrationUse:
@@ -38,11 +37,11 @@ class PrecisionSteps:
                 table = self._store.tables.publish(plan, *self._make_table(plan))
         self._table = table
         self._journal.write("info", f"{'Reused' if was_cached else 'Published'} the calibration table {plan.key}.")
-        match = self._loaded.selection.table
+        match = self._bench.loaded.selection.table
         return table.use(was_cached).model_copy(update={"table_entries": match.entries if match else None})
 
     def lower(self, plan: LoweringPlan, scratch: Path) -> Lowering:
-        model = self._loaded.model
+        model = self._bench.loaded.model
         if plan.check and (node := first_random_node(model)):
             lowered = self._lower(plan.model_copy(update={"check": None}), scratch)
             lowered.warnings[0] = f"The accuracy of this engine is unchecked: node {node!r} makes random numbers."
@@ -54,20 +53,20 @@ class PrecisionSteps:
 
     def _lower(self, plan: LoweringPlan, scratch: Path) -> Lowering:
         table = None
-        if self._table and plan.precision == "int8" and not self._loaded.summary.has_int8_qdq:
+        if self._table and plan.precision == "int8" and not self._bench.loaded.summary.has_int8_qdq:
             # From the published text, so that a fresh table and a reused one give the same engine.
             table = parse_table(self._table.text.decode())
             if self._table.manifest.method == NATIVE:  # it also names tensors of TensorRT's own
-                table = match_table(self._loaded.model, table).scales
+                table = match_table(self._bench.loaded.model, table).scales
         ranges = self._statistics(plan.ranges, histograms=False).ranges() if plan.ranges else None
         self._report("lower", 0)
         return lower(
-            self._loaded.model,
+            self._bench.loaded.model,
             precision=plan.precision,
             remainder=plan.remainder,
             table=table,
             ranges=ranges,
-            keep_float=self._loaded.keep_float,
+            keep_float=self._bench.loaded.keep_float,
             check=self._bench.dataset(plan.check) if plan.check else None,
             limits=plan.limits,
             data_name=plan.check.role if plan.check else "calibration_data",
@@ -81,7 +80,7 @@ class PrecisionSteps:
         if plan.native is None:
             scales, samples = self._scales(plan)
             return format_table(scales, plan.method).encode(), samples
-        model, dataset = self._loaded.model, self._bench.dataset(plan.native)
+        model, dataset = self._bench.loaded.model, self._bench.dataset(plan.native)
         written = calibrate_natively(self._bench.backend, model, dataset, lambda done: self._report("calibrate", done))
         text = written.decode(errors="replace").rstrip("\0\n") + "\n"
         match_table(model, parse_table(text))  # refuses a scale that is not finite
@@ -92,8 +91,8 @@ class PrecisionSteps:
             statistics = self._statistics(plan.statistics, histograms=True)
             return statistics.scales(plan.method, plan.percentile), statistics.samples
         if plan.method == SCALES_FROM_MODEL:
-            return read_scales(self._loaded.model), None
-        return self._loaded.supplied_scales, None
+            return read_scales(self._bench.loaded.model), None
+        return self._bench.loaded.supplied_scales, None
 
     def _statistics(self, plan: StatisticsPlan, *, histograms: bool) -> Statistics:
         """Only those with histograms are stored, as only they serve every use."""
@@ -101,7 +100,7 @@ class PrecisionSteps:
             self._journal.write("info", "Reused the statistics of this data; the model is not run for them.")
             return Statistics.from_bytes(stored)
         statistics = collect(
-            self._loaded.model,
+            self._bench.loaded.model,
             self._store.layout.root,
             self._bench.dataset(plan.feed),
             lambda fraction: self._report("calibrate", fraction),
