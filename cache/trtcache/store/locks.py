@@ -64,7 +64,7 @@ class Locks:
         return self._named(f"{checked_key(key)[:2]}.lock")
 
     def fetching(self, sha256: str) -> Lock:
-        """Held while a file comes from the bucket, so that it comes once."""
+        """Held while a file comes from the bucket, or an upload goes there, so that it travels once."""
         return self._named(f"{sha256[:3]}.fetching")
 
     def following(self, what: str) -> Lock:

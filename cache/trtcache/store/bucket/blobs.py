@@ -32,9 +32,10 @@ class BucketBlobs(Blobs):
         return found.size if (found := self._objects.head(_name(digest))) else None
 
     def prepare(self, upload: Upload) -> None:
+        digest = upload.finish()
         try:
-            with self._store.locks.fetching(_key(upload.finish())):  # of equal requests, only the first sends it
-                self._send(upload.finish(), upload.path, upload.size)
+            with self._store.locks.fetching(_key(digest)):  # of equal requests, only the first sends it
+                self._send(digest, upload.path, upload.size)
         except DamagedError:
             raise UnavailableError("The upload was damaged on this node's disk. Check that, and retry.") from None
         self._local.prepare(upload)
