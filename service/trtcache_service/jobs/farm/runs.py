@@ -51,8 +51,22 @@ async def describe(client: Client, key: str, run_id: str | None = None) -> Run |
                     (steps,) = await client.data_converter.decode(payloads, [list[Progress]])
                 if steps or activity.activity_type.name == RUN:
                     status = "building"
+        is_deciding = found.raw_description.HasField("pending_workflow_task")
+        if is_deciding and not found.raw_description.pending_activities and await _has_run(client, key, found.run_id):
+            status = "building"  # the worker is done, and the workflow is about to end
     error = await await_end(client, key, found.run_id) if status == "failed" else None
     return Run(found.run_id, status, await found.memo_value(DOCUMENTS, []), steps, error)
+
+
+async def _has_run(client: Client, key: str, run_id: str) -> bool:
+    """Temporal writes an activity's start into the history only when it has ended."""
+    scheduled = set()
+    async for event in client.get_workflow_handle(key, run_id=run_id).fetch_history_events():
+        if event.activity_task_scheduled_event_attributes.activity_type.name == RUN:
+            scheduled.add(event.event_id)
+        elif event.activity_task_started_event_attributes.scheduled_event_id in scheduled:
+            return True
+    return False
 
 
 async def await_end(client: Client, key: str, run_id: str | None = None) -> Failure | None:
