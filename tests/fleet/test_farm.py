@@ -1,6 +1,7 @@
 """One farm for all these tests. Those that break its machines come last."""
 
 import hashlib
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,15 +128,40 @@ def test_a_bad_model_fails_once_for_each_request_and_is_told_on_every_node(farm)
     assert record["key"] not in _listed(farm.one, "failed")
 
 
+def _told_in_turns(nodes, record):
+    """Each change of status, as a client that is sent to one node after the other sees it."""
+    told, turns = [], itertools.cycle(nodes)
+    while sum(status not in ("queued", "building") for status in told) < len(nodes):
+        told.append(next(turns).status(record))
+    return [status for status, _ in itertools.groupby(told)]
+
+
+def test_no_node_goes_back_behind_what_another_has_told(farm):
+    nodes, good, unwanted = [farm.one, farm.two], models.prequantized(), models.prequantized()
+    with farm.holding(farm.ada, good), farm.holding(farm.ada, unwanted):
+        kept, dropped = (_accepted(farm.one, model, ADA) for model in (good, unwanted))
+        for node, record in itertools.product(nodes, (kept, dropped)):
+            await_held(node, record)
+        assert farm.one.client.delete(f"/engines/{dropped['key']}").status_code == 204
+        assert farm.two.status(dropped) == "cancelled"
+    assert _told_in_turns(nodes, kept) in (["building", "ready"], ["ready"])
+    bad = _accepted(farm.one, parsed("(float[3,3] x) => (float y) { y = Det(x) }"), ADA)
+    told = _told_in_turns(nodes, bad)
+    assert told == [status for status in ("queued", "building") if status in told] + ["failed"]
+
+
 def test_the_parts_of_a_model_are_jobs_of_the_farm(farm):
     text = """(float[4,32] x) => (float[4,32] y) {
         a = MatMul(x, w1)  b = Tanh(a)  c = Reshape(b, cubes)  d = Det(c)
         e = Tile(d, four)  f = Add(e, b)  y = MatMul(f, w2) }"""
     model = parsed(text, w1=(32, 32), w2=(32, 32), cubes=np.int64([0, 8, 2, 2]), four=np.int64([1, 4]))
-    record = farm.one.build(model, ADA | {"partition": True})
+    record = _accepted(farm.one, model, ADA | {"partition": True})
+    eventually(lambda: farm.two.get(record).json()["parts"])  # so this node last saw the parts' jobs running
+    record = farm.one.ended(record)
     first, _, last = record["parts"]
+    for dry_run in (True, False):
+        assert farm.two.post(model, ADA | {"partition": True}, wait=0, dry_run=dry_run).json()["cached"] is True
     assert all(farm.two.client.get(part["links"]["blob"]).content[:4] == b"vtrt" for part in (first, last))
-    assert farm.two.post(model, ADA | {"partition": True}).json()["cached"] is True
     assert [farm.ada.ran(it["key"]) for it in (record, first, last)] == [1, 1, 1]
 
 

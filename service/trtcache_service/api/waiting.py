@@ -17,18 +17,21 @@ from trtcache_service.engines.service import EngineService
 _POLL_SECONDS = 0.2  # for progress, and for jobs that another process runs
 _KEEP_ALIVE_SECONDS = 15
 
+_Read = Callable[[str, bool], AnyRecord]  # of a key, and whether the record may lag
+
 
 async def _states(
-    service: EngineService, read: Callable[[str], AnyRecord], key: str, seconds: float
+    service: EngineService, read: _Read[AnyRecord], key: str, seconds: float
 ) -> AsyncGenerator[AnyRecord]:
     """The key's record, again and again, until its job, the time or this process ends."""
-    deadline = time.monotonic() + seconds
+    deadline, may_lag = time.monotonic() + seconds, False
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
     with service.runner.listening(key, lambda: loop.call_soon_threadsafe(ended.set)):
         while True:
             ended.clear()
             is_worth_waiting = service.runner.is_worth_waiting_for(key)
-            record = await run_in_threadpool(read, key)
+            record = await run_in_threadpool(read, key, may_lag)
+            may_lag = True  # from now on it is no older than what another node may have told the caller
             yield record
             remaining = deadline - time.monotonic()
             if not record.is_active or remaining <= 0 or not is_worth_waiting:
@@ -38,8 +41,10 @@ async def _states(
 
 
 async def wait_for_end(
-    request: Request, service: EngineService, read: Callable[[str], AnyRecord], key: str, seconds: float
+    request: Request, service: EngineService, read: _Read[AnyRecord], key: str, seconds: float
 ) -> AnyRecord:
+    if not seconds:
+        return await run_in_threadpool(read, key, False)
     async with aclosing(_states(service, read, key, seconds)) as states:
         async for record in states:
             if record.is_active and await request.is_disconnected():
@@ -51,7 +56,7 @@ async def answer_post(
     request: Request,
     response: Response,
     service: EngineService,
-    read: Callable[[str], AnyRecord],
+    read: _Read[AnyRecord],
     ticket: Ticket[AnyRecord],
     seconds: float,
 ) -> AnyRecord:

@@ -109,6 +109,7 @@ class Admission:
         self, plan: Plan, entry: EngineManifest | None, miss: Miss | None, options: Options
     ) -> tuple[Record, Plan]:
         if entry:
+            self._runner.refresh(entry.part_keys)
             record = self._hit(entry)
             parts = [self._store.whole_entry(key) for key in entry.part_keys]
             if record.is_active or all(part and self._can_serve(part, options) for part in parts):

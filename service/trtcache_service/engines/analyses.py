@@ -38,9 +38,9 @@ class Analyses:
         with intake.kept_for_job(plan.key, self._runner) as new_blobs:
             return Ticket(_record(plan, self._runner.enqueue(request, plan, new_blobs).status), [])
 
-    def record(self, key: str) -> JobRecord:
+    def record(self, key: str, may_lag: bool = False) -> JobRecord:
         with self._store.locks.changing(key):
-            job = self._runner.job(key)
+            job = self._runner.job(key, may_lag)
         if job is None:  # it goes only once its result is there
             return JobRecord(key=key, status="ready", graph_hash="", key_parts={})
         self._runner.adopt(key)

@@ -48,10 +48,10 @@ class Calibrations:
         with intake.kept_for_job(plan.key, self._runner) as new_blobs:
             return Ticket(self._job_record(self._runner.enqueue(request, plan, new_blobs)), intake.unused(plan))
 
-    def record(self, key: str) -> CalibrationRecord:
+    def record(self, key: str, may_lag: bool = False) -> CalibrationRecord:
         # The job first: it goes only once the table is there. The lock, as a job may be being replaced.
         with self._store.locks.changing(key):
-            job = self._job(key)
+            job = self._job(key, may_lag)
         with suppress(BucketDownError) if job else nullcontext():  # those who wait sit an outage out with the job
             if table := self._store.tables.get(key):
                 return _table_record(table, cached=False)
@@ -79,8 +79,8 @@ class Calibrations:
             else:
                 self._runner.forget(job)
 
-    def _job(self, key: str) -> Job | None:
-        job = self._runner.job(key)
+    def _job(self, key: str, may_lag: bool = False) -> Job | None:
+        job = self._runner.job(key, may_lag)
         return job if job and job.makes_table else None
 
     def _job_record(self, job: Job) -> CalibrationRecord:

@@ -115,21 +115,21 @@ class EngineService:
         if self.settings.temporal is None:  # a farm's node serves its hits whatever else is down
             self.host.targets()
 
-    def record(self, key: str) -> Record:
-        if (record := self._record(key)) is None:
+    def record(self, key: str, may_lag: bool = False) -> Record:
+        if (record := self._record(key, may_lag)) is None:
             with self.store.locks.changing(key):  # a job or an entry may be in the middle of being replaced
                 record = self._record(key)
         if record is None:
             raise unknown_key(key)
         if record.parts and record.status != "ready":
-            self.runner.refresh(part.key for part in record.parts if part.key)
-            record = self._record(key) or record
+            self.runner.refresh((part.key for part in record.parts if part.key), may_lag)
+            record = self._record(key, may_lag) or record
         if record.is_active:
             self.runner.adopt(key)
         return record
 
-    def _record(self, key: str) -> Record | None:
-        return key_record(self.store, self.runner.engine_job(key), key)
+    def _record(self, key: str, may_lag: bool = False) -> Record | None:
+        return key_record(self.store, self.runner.engine_job(key, may_lag), key)
 
     def diff(self, first: str, second: str) -> Diff:
         return diff_engines(self.files, first, second)

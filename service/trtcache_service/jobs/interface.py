@@ -54,11 +54,12 @@ class Runner(Protocol):
     def start(self) -> Chores:
         """Get ready to serve. The chores are the caller's to run."""
 
-    def job(self, key: str) -> Job | None: ...
+    def job(self, key: str, may_lag: bool = False) -> Job | None:
+        """As it was at some moment of this call. `may_lag` is for those who poll, and have asked once without it."""
 
-    def engine_job(self, key: str) -> Job | None: ...
+    def engine_job(self, key: str, may_lag: bool = False) -> Job | None: ...
 
-    def refresh(self, keys: Iterable[str] | None = None) -> None:
+    def refresh(self, keys: Iterable[str] | None = None, may_lag: bool = False) -> None:
         """Bring `store.jobs` up to date, for these keys or all. Call with no key's lock."""
 
     def log_path(self, key: str) -> Path:

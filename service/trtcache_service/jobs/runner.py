@@ -64,16 +64,16 @@ class LocalRunner:
             _log.error("Builds are refused: %s", error.detail)
         return {}
 
-    def job(self, key: str) -> Job | None:
+    def job(self, key: str, may_lag: bool = False) -> Job | None:
         job = self._store.jobs.get(key)
         failed = self._unrecorded.get(key)
         return failed if job and failed and failed.id == job.id else job
 
-    def engine_job(self, key: str) -> Job | None:
-        job = self.job(key)
+    def engine_job(self, key: str, may_lag: bool = False) -> Job | None:
+        job = self.job(key, may_lag)
         return job if job and job.makes_engine else None
 
-    def refresh(self, keys: Iterable[str] | None = None) -> None:
+    def refresh(self, keys: Iterable[str] | None = None, may_lag: bool = False) -> None:
         """Here the files are the jobs."""
 
     def log_path(self, key: str) -> Path:

@@ -14,7 +14,7 @@ from trtcache_service.jobs.queueing import join
 @dataclass(frozen=True)
 class _Seen:
     run: Run
-    time: float
+    asked_at: float  # not when the answer came, by which time the job may have moved on
 
 
 class Mirror:
@@ -37,26 +37,27 @@ class Mirror:
             if seen := self._seen.get(key):
                 self._seen[key] = _Seen(seen.run, -math.inf)
 
-    def recent(self, key: str, seconds: float) -> Job | None:
-        """Only an active job may be out of date: a failure that another node has tried again must not be told."""
+    def as_of(self, key: str, moment: float) -> Job | None:
+        """Or later, so callers who queue for the lock share one call. An ended job may have been tried again."""
         with self._store.locks.changing(key):
             seen, job = self._seen.get(key), self._store.jobs.get(key)
-            if seen and job and job.is_active and time.monotonic() - seen.time < seconds:
+            if seen and job and job.is_active and seen.asked_at > moment:
                 return job
             return self.update(key)[1]
 
     def update(self, key: str) -> tuple[Run | None, Job | None]:
         with self._store.locks.changing(key):
+            asked_at = time.monotonic()
             run, copy = self._farm.run(key), self._store.jobs.get(key)
             job = self._job_of(key, run, copy) if run and run.status != "done" else None
             if run and job:
-                return run, self.put(run, job)
+                return run, self.put(run, job, asked_at)
             if copy or key in self._seen:
                 self._store.look_again(key)  # first, as a job goes only once what it made is there
                 self.remove(key)
             return run, None
 
-    def put(self, run: Run, job: Job) -> Job:
+    def put(self, run: Run, job: Job, asked_at: float) -> Job:
         """Call while `changing` the key."""
         key, jobs = job.plan.key, self._store.jobs
         changes: dict[str, object] = {"id": run.id, "status": run.status, "error": run.error, "new_blobs": {}}
@@ -70,7 +71,7 @@ class Mirror:
         last = self.last_run(key)
         if run.steps and not (last and (last.id, last.steps) == (run.id, run.steps)):
             self._append(key, run.steps)
-        self._seen[key] = _Seen(run, time.monotonic())
+        self._seen[key] = _Seen(run, asked_at)
         return copy
 
     def remove(self, key: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -27,7 +28,7 @@ from trtcache_service.jobs.farm.tables import table_plan
 from trtcache_service.jobs.interface import Chores
 from trtcache_service.jobs.queueing import new_job, require_room
 
-_FRESH_SECONDS = 0.1  # so that all who ask about one job share a call to Temporal
+_POLLED_SECONDS = 0.1  # so that all who poll one job share a call to Temporal
 _WATCHED_SECONDS = HEARTBEAT.total_seconds()  # where a job's end is told, nothing else changes sooner
 _SWEEP_SECONDS = 30
 _STRAY_SECONDS = 600  # a younger document that no workflow names may be on its way to one
@@ -48,29 +49,30 @@ class FarmRunner:
         self._coordinator = Coordinator(self._farm)
         return {self._farm.roster.refresh: REFRESH_SECONDS, partial(self._sweep, thorough=True): _SWEEP_SECONDS}
 
-    def job(self, key: str) -> Job | None:
+    def job(self, key: str, may_lag: bool = False) -> Job | None:
         """While Temporal or the bucket is down, what was last known. An engine that is there takes no call."""
         store = self._store
         if not store.layout.job(key).exists() and (entry := store.entries.manifest(key)) and keeps_engine(entry):
             return None
+        lag = 0 if not may_lag else _WATCHED_SECONDS if self._is_watched(key) else _POLLED_SECONDS
         try:
-            return self._mirror.recent(key, _WATCHED_SECONDS if self._is_watched(key) else _FRESH_SECONDS)
+            return self._mirror.as_of(key, time.monotonic() - lag)
         except UnavailableError:
             job = store.jobs.get(key)
             if job or store.entries.manifest(key) or store.tables.get(key) or store.statistics.get(key):
                 return job
             raise
 
-    def engine_job(self, key: str) -> Job | None:
-        job = self.job(key)
+    def engine_job(self, key: str, may_lag: bool = False) -> Job | None:
+        job = self.job(key, may_lag)
         return job if job and job.makes_engine else None
 
-    def refresh(self, keys: Iterable[str] | None = None) -> None:
+    def refresh(self, keys: Iterable[str] | None = None, may_lag: bool = False) -> None:
         if keys is None:
             with suppress(UnavailableError):  # entries can still be listed
                 self._sweep(thorough=False)
         for key in keys or ():
-            self.job(key)
+            self.job(key, may_lag)
 
     def log_path(self, key: str) -> Path:
         """Until a build has a log, it shows that of its calibration."""
@@ -95,7 +97,8 @@ class FarmRunner:
             require_room(key, {job.plan.key for job in self._store.jobs.all() if job.is_active}, limit)
 
     def enqueue(self, request: BuildRequest, plan: Plan, new_blobs: dict[str, int], miss: Miss | None = None) -> Job:
-        return self._mirror.put(*self._farm.submit(new_job(request, plan, {}, miss)))
+        asked_at = time.monotonic()
+        return self._mirror.put(*self._farm.submit(new_job(request, plan, {}, miss)), asked_at)
 
     def cancel(self, job: Job) -> None:
         self._farm.terminate(job.plan.key, job.id)
