@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 from tests.support import models
 from tests.support.desk import Order, flip, recording
 from tests.support.server import eventually
-from trtcache.store.bucket import collecting, uses
+from trtcache.errors import InUseError, UnavailableError
+from trtcache.store.bucket import collecting, moving, uses
 from trtcache.store.cleaning import clean, tidy
 from trtcache.store.layout import engine_name
 from trtcache_service.cli.commands import app
@@ -142,6 +143,7 @@ def test_one_command_moves_a_directory_in(fleet):
     other = fleet.node()
     old.store.labels.merge(contested.key, {"by": "directory", "team": "vision"})
     other.service.aliases.set("taken", [other.build(contested, labels={"by": "bucket"}).key])
+    old.__exit__()
 
     def move_in():
         flags = ["--cache-dir", str(old.layout.cache_dir), "--bucket", fleet.url, "--json"]
@@ -164,3 +166,18 @@ def test_one_command_moves_a_directory_in(fleet):
         assert node.submit(order, upload=False).cached
     assert tier.engine(contested.key) == other.engine(contested.key)
     assert other.store.blobs.size(order.request().calibration_data)
+
+
+def test_a_directory_is_not_moved_while_it_is_used_nor_used_while_it_is_moved(fleet):
+    old = fleet.node("old", bucket=None)
+    key = old.build(Order()).key
+    with pytest.raises(InUseError, match="Stop it"):
+        next(moving.move_in(old.layout.cache_dir, None, fleet.url))
+    assert (fleet.names("engines/"), old.layout.binding.exists()) == ([], False)
+    old.__exit__()
+    move = moving.move_in(old.layout.cache_dir, None, fleet.url)
+    next(move)
+    with pytest.raises(UnavailableError, match="is being moved"):
+        fleet.node("old", bucket=None)
+    assert not any(it.fault for it in move)
+    assert fleet.node("old").has_engine(key)

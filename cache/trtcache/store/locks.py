@@ -96,13 +96,17 @@ class Locks:
         """The turn to use a GPU, if nobody has it. It lasts until the descriptor is closed."""
         return _try_lock(self._folder / f"{name}.gpu")
 
+    def try_use_directory(self, *, alone: bool = False) -> int | None:
+        """Shared by all that use the directory without a bucket, until the descriptor is closed."""
+        return _try_lock(self._folder / "directory.lock", fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+
     def _named(self, name: str) -> Lock:
         return self._by_name.get(name) or self._by_name.setdefault(name, Lock(self._folder / name))
 
 
-def _try_lock(path: Path) -> int | None:
+def _try_lock(path: Path, operation: int = fcntl.LOCK_EX) -> int | None:
     try:
-        return _open_locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return _open_locked(path, operation | fcntl.LOCK_NB)
     except BlockingIOError:
         return None
 

@@ -53,20 +53,36 @@ class Store:
         self.summaries = Summaries(self.index)
         self.usage = Usage(layout, self.index)
         self.space = Space(self, max_size)
+        self._use: int | None = None
 
     def open(self) -> None:
+        self.layout.create()
+        with suppress(OSError):  # a disk with no room for the lock's file still serves
+            if not self.try_use():
+                raise UnavailableError(
+                    f"The cache directory {self.layout.cache_dir} is being moved into a bucket. Wait for `trtcache "
+                    "move-in` to end, and set TRTCACHE_BUCKET."
+                )
         if self.layout.binding.exists():  # what is done here without the bucket would be undone by it
             raise UnavailableError(
                 f"The cache directory {self.layout.cache_dir} holds copies from the bucket that {self.layout.binding} "
                 "names. Set TRTCACHE_BUCKET to that, or choose another directory with --cache-dir."
             )
-        self.layout.create()
         self.index.open()
+
+    def try_use(self, *, alone: bool = False) -> bool:
+        """Keeps a move into a bucket apart from all other use, until `close`."""
+        if self._use is None:
+            self._use = self.locks.try_use_directory(alone=alone)
+        return self._use is not None
 
     def close(self) -> None:
         with suppress(TrtcacheError, OSError):  # counters and times are not worth a failure
             self.usage.flush()
         self.index.close()
+        if (use := self._use) is not None:
+            self._use = None
+            os.close(use)
 
     def whole_entry(self, key: str) -> EngineManifest | None:
         """An entry with all its files and, for INT8, its table. A damaged one is set aside."""

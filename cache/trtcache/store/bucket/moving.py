@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from trtcache.errors import InvalidOptionsError, UnavailableError
+from trtcache.errors import InUseError, InvalidOptionsError, UnavailableError
 from trtcache.store.bucket.binding import bind, bound_to
 from trtcache.store.bucket.guards import REFERENCES
 from trtcache.store.bucket.mirror import pin_name
@@ -39,6 +39,11 @@ def move_in(cache_dir: Path, index_dir: Path | None, url: str) -> Iterator[Moved
             raise InvalidOptionsError(
                 f"The cache directory {layout.cache_dir} holds copies from {bound.url}, and not all that is there. "
                 "Copy one bucket to another with the tools of their server."
+            )
+        if not source.try_use(alone=True):
+            raise InUseError(
+                f"The cache directory {layout.cache_dir} is in use by a server or another command, and what that "
+                "wrote from now on would be lost. Stop it, and repeat this."
             )
         mover = _Mover(source, tier)
         # Whatever an item refers to goes before it.
