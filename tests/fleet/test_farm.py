@@ -130,9 +130,13 @@ def test_a_bad_model_fails_once_for_each_request_and_is_told_on_every_node(farm)
 
 def _told_in_turns(nodes, record):
     """Each change of status, as a client that is sent to one node after the other sees it."""
-    told, turns = [], itertools.cycle(nodes)
-    while sum(status not in ("queued", "building") for status in told) < len(nodes):
-        told.append(next(turns).status(record))
+    told = []
+
+    def have_all_told_an_end():
+        told.extend(node.status(record) for node in nodes * 5)
+        return not {"queued", "building"} & set(told[-len(nodes) :])
+
+    eventually(have_all_told_an_end)
     return [status for status, _ in itertools.groupby(told)]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from temporalio.api.enums.v1 import PendingActivityState
-from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus, WorkflowFailureError
 
 from trtcache.record import ACTIVE, Failure, Progress
 from trtcache_service.jobs.farm.documents import log_name
@@ -44,29 +44,24 @@ async def describe(client: Client, key: str, run_id: str | None = None) -> Run |
     status = _ENDS.get(found.status, "failed")
     steps: list[Progress] = []
     if found.status == WorkflowExecutionStatus.RUNNING:
-        status = "queued"
+        status = "building" if await _is_ending(client, found) else "queued"
         for activity in found.raw_description.pending_activities:
             if activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
                 if payloads := activity.heartbeat_details.payloads:
                     (steps,) = await client.data_converter.decode(payloads, [list[Progress]])
                 if steps or activity.activity_type.name == RUN:
                     status = "building"
-        is_deciding = found.raw_description.HasField("pending_workflow_task")
-        if is_deciding and not found.raw_description.pending_activities and await _has_run(client, key, found.run_id):
-            status = "building"  # the worker is done, and the workflow is about to end
     error = await await_end(client, key, found.run_id) if status == "failed" else None
     return Run(found.run_id, status, await found.memo_value(DOCUMENTS, []), steps, error)
 
 
-async def _has_run(client: Client, key: str, run_id: str) -> bool:
-    """Temporal writes an activity's start into the history only when it has ended."""
-    scheduled = set()
-    async for event in client.get_workflow_handle(key, run_id=run_id).fetch_history_events():
-        if event.activity_task_scheduled_event_attributes.activity_type.name == RUN:
-            scheduled.add(event.event_id)
-        elif event.activity_task_started_event_attributes.scheduled_event_id in scheduled:
-            return True
-    return False
+async def _is_ending(client: Client, found: WorkflowExecutionDescription) -> bool:
+    """Its worker is done, and it has yet to hear of that. The history may lack the activity's end until then."""
+    if found.raw_description.pending_activities or not found.raw_description.HasField("pending_workflow_task"):
+        return False
+    history = await client.get_workflow_handle(found.id, run_id=found.run_id).fetch_history()
+    described = history.events[: found.history_length]
+    return any(event.activity_task_scheduled_event_attributes.activity_type.name == RUN for event in described)
 
 
 async def await_end(client: Client, key: str, run_id: str | None = None) -> Failure | None:
