@@ -23,15 +23,17 @@ _Read = Callable[[str, bool], AnyRecord]  # of a key, and whether the record may
 async def _states(
     service: EngineService, read: _Read[AnyRecord], key: str, seconds: float
 ) -> AsyncGenerator[AnyRecord]:
-    """The key's record, again and again, until its job, the time or this process ends."""
-    deadline, may_lag = time.monotonic() + seconds, False
+    """The key's record, again and again, until its job, the time or this process ends.
+
+    It may lag, so the request must have read it once: then it is no older than what another node has told the caller.
+    """
+    deadline = time.monotonic() + seconds
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
     with service.runner.listening(key, lambda: loop.call_soon_threadsafe(ended.set)):
         while True:
             ended.clear()
             is_worth_waiting = service.runner.is_worth_waiting_for(key)
-            record = await run_in_threadpool(read, key, may_lag)
-            may_lag = True  # from now on it is no older than what another node may have told the caller
+            record = await run_in_threadpool(read, key, True)
             yield record
             remaining = deadline - time.monotonic()
             if not record.is_active or remaining <= 0 or not is_worth_waiting:
@@ -43,8 +45,13 @@ async def _states(
 async def wait_for_end(
     request: Request, service: EngineService, read: _Read[AnyRecord], key: str, seconds: float
 ) -> AnyRecord:
-    if not seconds:
-        return await run_in_threadpool(read, key, False)
+    record = await run_in_threadpool(read, key, False)
+    return await _follow(request, service, read, key, seconds) if seconds and record.is_active else record
+
+
+async def _follow(
+    request: Request, service: EngineService, read: _Read[AnyRecord], key: str, seconds: float
+) -> AnyRecord:
     async with aclosing(_states(service, read, key, seconds)) as states:
         async for record in states:
             if record.is_active and await request.is_disconnected():
@@ -64,7 +71,7 @@ async def answer_post(
     record = ticket.record
     if record.is_active:
         if seconds:
-            record = await wait_for_end(request, service, read, record.key, seconds)
+            record = await _follow(request, service, read, record.key, seconds)
             record.raise_if_failed()
         response.status_code = 202 if record.is_active else 201
     return ticket.answer(record)
