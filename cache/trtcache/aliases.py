@@ -7,7 +7,16 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
-from trtcache.capabilities import RTX, numbers, rtx_engine_runs_on, title
+from trtcache.capabilities import (
+    RTX,
+    RTX_DEFAULT_CAPABILITIES,
+    is_new_enough,
+    loads_in_later_version,
+    loads_on_platform,
+    numbers,
+    rtx_engine_runs_on,
+    title,
+)
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, listed
 from trtcache.options import parse_capability, parse_platform
 from trtcache.section import AnyCase, Section
@@ -32,10 +41,17 @@ class AliasedEngine(BaseModel):
     key: str
     target: Target
     version_compatible: bool = False
+    min_compute_capability: str | None = Field(None, description="Null where the engine's types set no limit.")
+
+    @property
+    def default_capabilities(self) -> list[str]:
+        """The oldest GPU of each kind that the engine loads on if its target names none."""
+        return [it for it in RTX_DEFAULT_CAPABILITIES if is_new_enough(it, self.min_compute_capability)]
 
     def describe(self) -> str:
-        target = self.target
-        capabilities = listed(target.compute_capability) or ("8.0, 8.6, 8.9, 12.x" if target.backend == RTX else "8.0+")
+        target, defaults = self.target, self.default_capabilities
+        any_gpu = listed(defaults).replace("12.0", "12.x") if target.backend == RTX else f"{defaults[0]}+"
+        capabilities = listed(target.compute_capability) or any_gpu
         gpu = f"{target.gpu}, " if target.gpu else ""
         later = " or later" * self.version_compatible
         return f"{title(target.backend, target.version)}{later} on {target.platform} ({gpu}{capabilities})"
@@ -43,8 +59,9 @@ class AliasedEngine(BaseModel):
 
 class Revision(BaseModel):
     revision: int = Field(description="Counts from 1, and is never used twice under a name. It is the ETag.")
-    engines: list[AliasedEngine] = Field(description="Empty where the alias was deleted.")
+    engines: list[AliasedEngine] = Field(description="Empty where the alias was deleted, or this revision is damaged.")
     updated_at: datetime
+    damaged: bool = Field(False, description="Its engines are not known.", exclude_if=lambda value: not value)
 
     @property
     def keys(self) -> list[str]:
@@ -86,16 +103,16 @@ class Node(Section):
 
 def choose_engine(name: str, engines: Sequence[AliasedEngine], node: Node) -> AliasedEngine:
     """Of those that load on the node, the one made most closely for it."""
-    fitting = [engine for engine in engines if _software_fits(engine, node) and _hardware_fits(engine.target, node)]
+    fitting = [engine for engine in engines if _software_fits(engine, node) and _hardware_fits(engine, node)]
     certain = [engine for engine in fitting if _hardware_is_known(engine.target, node)]
-    is_one_software = len({(it.target.backend, it.target.platform) for it in fitting}) == 1 and (
+    is_one_software = len({(it.target.backend, node.platform or it.target.platform) for it in fitting}) == 1 and (
         len({it.target.version for it in fitting}) == 1 or len(numbers(node.version or "0")) >= 3
     )
     if len(fitting) == 1:
         return fitting[0]
     if certain and is_one_software:
-        best, *others = sorted(certain, key=_looseness)
-        if not others or _looseness(best) < _looseness(others[0]):
+        best, *others = sorted(certain, key=lambda engine: _looseness(engine, node))
+        if not others or _looseness(best, node) < _looseness(others[0], node):
             return best
     fault, remedy = "No engine of", "Build one for this node, and add it to the alias."
     if fitting:
@@ -109,16 +126,21 @@ def choose_engine(name: str, engines: Sequence[AliasedEngine], node: Node) -> Al
 
 def _software_fits(engine: AliasedEngine, node: Node) -> bool:
     target = engine.target
-    if node.backend not in (None, target.backend) or node.platform not in (None, target.platform):
+    if node.backend not in (None, target.backend):
+        return False
+    if node.platform and not loads_on_platform(target.backend, target.platform, node.platform):
         return False
     if node.version is None:
         return True
     built, has = numbers(target.version), numbers(node.version)
-    return built[: len(has)] == has or (engine.version_compatible and has[0] == built[0] and has > built)
+    return built[: len(has)] == has or (engine.version_compatible and loads_in_later_version(built, has))
 
 
-def _hardware_fits(target: Target, node: Node) -> bool:
+def _hardware_fits(engine: AliasedEngine, node: Node) -> bool:
+    target = engine.target
     if capability := node.compute_capability:
+        if not is_new_enough(capability, engine.min_compute_capability):
+            return False
         if target.backend == RTX:
             return rtx_engine_runs_on(target.compute_capability, capability)
         if target.hardware_compatibility == "ampere_plus":
@@ -134,7 +156,9 @@ def _hardware_is_known(target: Target, node: Node) -> bool:
     return bool(node.gpu if target.gpu else node.compute_capability)
 
 
-def _looseness(engine: AliasedEngine) -> tuple[object, ...]:
+def _looseness(engine: AliasedEngine, node: Node) -> tuple[object, ...]:
+    """Sorts the engine that was made most closely for the node first."""
     target = engine.target
     newest_first = tuple(-number for number in numbers(target.version))
-    return newest_first, target.gpu is None, len(target.compute_capability) or 100, engine.version_compatible
+    gpu_kinds = len(target.compute_capability) or 100 + len(engine.default_capabilities)
+    return newest_first, target.platform != node.platform, target.gpu is None, gpu_kinds, engine.version_compatible

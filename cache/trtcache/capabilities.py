@@ -8,6 +8,7 @@ from enum import Enum
 
 CLASSIC = "tensorrt"
 RTX = "tensorrt-rtx"
+RTX_DEFAULT_CAPABILITIES = ("8.0", "8.6", "8.9", "12.0")  # and all after 12.0
 
 _NAMES = {CLASSIC: "classic TensorRT", RTX: "TensorRT-RTX"}
 
@@ -120,4 +121,19 @@ def oldest_gpu(version: str) -> str:
 
 
 def rtx_engine_runs_on(chosen: list[str], own: str) -> bool:
-    return own in chosen if chosen else own in ("8.0", "8.6", "8.9") or numbers(own) >= (12, 0)
+    return own in chosen if chosen else own in RTX_DEFAULT_CAPABILITIES or numbers(own) >= (12, 0)
+
+
+def is_new_enough(capability: str, lowest: str | None) -> bool:
+    return lowest is None or numbers(capability) >= numbers(lowest)
+
+
+def loads_on_platform(backend: str, built_on: str, platform: str) -> bool:
+    """A TensorRT-RTX engine loads on Linux and on Windows. NVIDIA promises nothing across CPU architectures."""
+    architecture = built_on.partition("-")[2]
+    return platform == built_on or (backend == RTX and platform in (f"linux-{architecture}", f"windows-{architecture}"))
+
+
+def loads_in_later_version(built: tuple[int, ...], runtime: tuple[int, ...]) -> bool:
+    """For a version-compatible engine. NVIDIA names each pair of major versions that works."""
+    return runtime > built and (runtime[0] == built[0] or (built[0], runtime[0]) == (10, 11))

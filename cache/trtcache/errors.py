@@ -43,6 +43,10 @@ class InUseError(TrtcacheError):
     code = "in_use"
 
 
+class AlreadyFinishedError(TrtcacheError):
+    code = "already_finished"
+
+
 class EngineNotKeptError(TrtcacheError):
     code = "engine_not_kept"
 

@@ -11,6 +11,7 @@ from trtcache.plans import DataPlan, Plan
 
 _DATA_MEMBERS = ("batch_size", "preprocess")
 _GPU_MEMBERS = ("gpu", "sm_count")
+_RESOLVED_OPTIONS = ("precision", "profiles", "builder", "embed_plugins", "fold_constants", "partition")
 _WORDS = {
     "weights": "the weights",
     "graph": "the graph",
@@ -32,6 +33,8 @@ class Difference(BaseModel):
 
     def describe(self) -> str:
         values = [self.was, self.now]
+        if self.what == "keep_float":
+            return f"keep_float ({', now '.join(listed(map(str, it or ['none']), ' and ') for it in values)})"
         is_readable = all(not isinstance(it, list | dict) and len(str(it)) < 40 for it in values)
         was, now = ("none" if it is None else str(it).lower() if isinstance(it, bool) else it for it in values)
         return _WORDS.get(self.what, self.what) + (f" ({was}, now {now})" if is_readable else "")
@@ -71,10 +74,11 @@ def differences(old: Plan, new: Plan) -> list[Difference]:
         same_structure = old.structure is not None and old.structure == new.structure
         found.append(Difference(what="weights" if same_structure else "graph", was=old.graph_hash, now=new.graph_hash))
     before, after = dict(_facts(old)), dict(_facts(new))
-    # What exists only by virtue of a precision is not named beside it.
+    # An option that only one of the two precisions has is not named beside the precision.
     names = before.keys() & after.keys() if old.precision != new.precision else before.keys() | after.keys()
     for name in (name for name in before | after if name in names and before.get(name) != after.get(name)):
-        found.append(Difference(what=name, was=before.get(name), now=after.get(name)))
+        was, now = map(_kept_nodes, (old, new)) if name == "keep_float" else (before.get(name), after.get(name))
+        found.append(Difference(what=name, was=was, now=now))
     if not found and old.key_parts.get("names") != new.key_parts.get("names"):
         found.append(Difference(what="names", was=old.key_parts.get("names"), now=new.key_parts.get("names")))
     return found or [Difference(what="key_parts", was=old.key_parts, now=new.key_parts)]
@@ -85,15 +89,24 @@ def explain_miss(plan: Plan, others: Iterable[Plan]) -> Miss:
     compared = [(other, differences(other, plan)) for other in others if other.key != plan.key]
     if not compared:
         return Miss(nearest=None, changed=["graph"], summary="The cache has no engine of this model or a similar one.")
-    nearest, found = min(
-        compared, key=lambda pair: sum({"graph": 100, "weights": 1.5}.get(it.what, 1) for it in pair[1])
-    )
+    nearest, found = min(compared, key=lambda pair: _distance(plan, *pair))
     return Miss(
         nearest=nearest.key,
         changed=[it.what for it in found],
         differences=found,
         summary=f"It differs from {nearest.key[:12]} in {listed(it.describe() for it in found)}.",
     )
+
+
+def _distance(plan: Plan, other: Plan, found: list[Difference]) -> float:
+    """Another precision also counts as a difference in each option that only one of the two has."""
+    unshared = dict(_facts(plan)).keys() ^ dict(_facts(other)).keys() if plan.precision != other.precision else ()
+    return len(unshared) + sum({"graph": 100, "weights": 1.5}.get(it.what, 1) for it in found)
+
+
+def _kept_nodes(plan: Plan) -> list[str]:
+    places = plan.key_parts.get("lowering", {}).get("keep_float", [])
+    return (plan.lowering and plan.lowering.keep_float) or [f"node number {place}" for place in places]
 
 
 def _facts(plan: Plan) -> Iterator[tuple[str, Any]]:
@@ -112,6 +125,9 @@ def _facts(plan: Plan) -> Iterator[tuple[str, Any]]:
     yield "partition", plan.min_part_nodes is not None
     yield "partition_min_nodes", plan.min_part_nodes or DEFAULT_MIN_NODES
     yield from _precision_facts(plan)
+    for name, value in parts["options"].items():  # those that are in the key as they were written
+        if name not in _RESOLVED_OPTIONS:
+            yield from ((f"{name}.{it}", value[it]) for it in value) if isinstance(value, dict) else [(name, value)]
 
 
 def _precision_facts(plan: Plan) -> Iterator[tuple[str, Any]]:

@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from trtcache.capabilities import RTX, Feature
 from trtcache.errors import CalibrationRequiredError, InvalidOptionsError
-from trtcache.io_formats import EVERY_TENSOR, LINEAR, resolve_formats
+from trtcache.io_formats import EVERY_TENSOR, LINEAR, IoFormat, resolve_formats
 from trtcache.options import AccuracyOptions, BuilderOptions, CalibrationOptions
 from trtcache.plans import (
     NATIVE,
@@ -24,6 +24,7 @@ from trtcache.plans import (
     PluginDigests,
     StatisticsPlan,
 )
+from trtcache.precisions import in_table_order
 from trtcache.profiles import normalise_profiles
 from trtcache.request import BuildRequest
 from trtcache.signature import ModelSummary, Selection
@@ -50,14 +51,14 @@ def plan_build(
     selection: Selection = _NOTHING_SELECTED,
     plugins: PluginDigests = _NO_PLUGINS,
 ) -> Plan:
-    choice = choose([available] if isinstance(available, AvailableTarget) else available, request.options.target)
+    types = _number_types(request, model)
+    sources = [available] if isinstance(available, AvailableTarget) else available
+    choice = choose(sources, request.options.target, types or ())
     builder = _plan_builder(request, model, choice)
     profiles = normalise_profiles(request.options.profiles, model.inputs)
-    options: dict[str, Any] = {}
+    options = request.options.model_copy(update={"builder": builder}).keyed_as_written()
     if profiles:
         options["profiles"] = [{name: it.model_dump() for name, it in profile.items()} for profile in profiles]
-    if changed := builder.model_dump(exclude_defaults=True):
-        options["builder"] = changed
     if embeds_plugins := request.options.embed_plugins and bool(plugins.engine):
         options["embed_plugins"] = True
     if request.options.fold_constants:
@@ -73,7 +74,7 @@ def plan_build(
 
     is_int8 = model.has_int8_qdq or request.options.precision == "int8"
     calibration = _plan_table(request, model, selection, plugins, lambda: choice) if is_int8 else None
-    if lowering := _plan_lowering(request, model, plugins):
+    if lowering := _plan_lowering(request, model, selection, plugins):
         options["precision"] = lowering.precision
         parts["lowering"] = _lowering_parts(lowering, selection)
         if calibration and lowering.precision == "int8":
@@ -95,6 +96,7 @@ def plan_build(
         embeds_plugins=embeds_plugins,
         min_part_nodes=min_part_nodes,
         precision="int8" if is_int8 else request.options.precision,
+        number_types=types,
         target=choice.target,
         profiles=profiles,
         builder=builder,
@@ -150,6 +152,16 @@ def _about(request: BuildRequest, model: ModelSummary, plugins: PluginDigests) -
         "plugins": plugins.engine,
         "folds": request.options.fold_constants,
     }
+
+
+def _number_types(request: BuildRequest, model: ModelSummary) -> tuple[str, ...] | None:
+    return None if model.number_types is None else in_table_order([*model.number_types, *_requested_types(request)])
+
+
+def _requested_types(request: BuildRequest) -> list[str | None]:
+    builder = request.options.builder
+    formats = [*builder.input_formats.values(), *builder.output_formats.values()]
+    return [request.options.precision, *(IoFormat.parse(text).dtype for text in formats)]
 
 
 def _plan_builder(request: BuildRequest, model: ModelSummary, choice: Choice) -> BuilderOptions:
@@ -249,7 +261,9 @@ def _named_graph(request: BuildRequest, model: ModelSummary, plugins: PluginDige
     return parts
 
 
-def _plan_lowering(request: BuildRequest, model: ModelSummary, plugins: PluginDigests) -> LoweringPlan | None:
+def _plan_lowering(
+    request: BuildRequest, model: ModelSummary, selection: Selection, plugins: PluginDigests
+) -> LoweringPlan | None:
     if (precision := _lowered_precision(request, model)) is None:
         return None
     remainder = request.options.remainder if precision == "int8" else "fp32"
@@ -262,6 +276,7 @@ def _plan_lowering(request: BuildRequest, model: ModelSummary, plugins: PluginDi
         ranges=_plan_statistics(seen, _named_graph(request, model, plugins)) if seen and needs_ranges else None,
         check=validation or calibration,
         limits=request.options.accuracy,
+        keep_float=list(selection.keep_float_names),
     )
 
 

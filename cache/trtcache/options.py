@@ -1,6 +1,7 @@
 """Build options as callers write them.
 
 The defaults here are frozen: keys leave out whatever equals them, so changing one would serve wrong engines.
+Every option is in the key unless its field is marked `NotInKey`, with the reason.
 """
 
 import re
@@ -10,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, 
 
 from trtcache.io_formats import EVERY_TENSOR, IoFormat
 from trtcache.preprocess import Preprocess
-from trtcache.section import AnyCase, Section
+from trtcache.section import AnyCase, KeyedAs, NotInKey, Section
 
 MAX_PROFILES = 64
 DEFAULT_MIN_NODES = 3
@@ -66,6 +67,7 @@ _Formats = Annotated[
 ]
 Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8"], AnyCase]
 _Dims = list[Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_not_a_bool)]]
+_IN_TABLE, _IN_TARGET, _IN_LOWERING = KeyedAs("calibration"), KeyedAs("target"), KeyedAs("lowering")
 _LabelName = Annotated[str, StringConstraints(min_length=1, max_length=128, pattern=r"^[^=]*$")]
 _LabelValue = Annotated[str, StringConstraints(max_length=1024)]
 
@@ -99,10 +101,12 @@ Profile = dict[str, Annotated[ShapeRange, BeforeValidator(_as_range, json_schema
 
 
 class CalibrationOptions(Section):
-    method: Annotated[Literal["minmax", "entropy", "percentile", "mse", "native"], AnyCase] = "entropy"
-    percentile: float = Field(99.99, gt=0, le=100)
-    batch_size: int = Field(1, ge=1, le=65536, description="Samples per run, where the first axis is dynamic.")
-    preprocess: Preprocess = Preprocess()
+    method: Annotated[Literal["minmax", "entropy", "percentile", "mse", "native"], AnyCase, _IN_TABLE] = "entropy"
+    percentile: Annotated[float, _IN_TABLE] = Field(99.99, gt=0, le=100)
+    batch_size: Annotated[int, _IN_TABLE] = Field(
+        1, ge=1, le=65536, description="Samples per run, where the first axis is dynamic."
+    )
+    preprocess: Annotated[Preprocess, _IN_TABLE] = Preprocess()
 
 
 class AccuracyOptions(Section):
@@ -114,15 +118,15 @@ class AccuracyOptions(Section):
 class TargetOptions(Section):
     """What the engine must load in. A field that is left out means the service's own."""
 
-    backend: Annotated[Literal["tensorrt-rtx", "tensorrt"] | None, AnyCase] = None
-    compute_capability: Annotated[list[str], BeforeValidator(_capabilities)] = []
-    platform: Annotated[str | None, BeforeValidator(parse_platform)] = None
-    version: Annotated[str | None, BeforeValidator(_version)] = Field(
+    backend: Annotated[Literal["tensorrt-rtx", "tensorrt"] | None, AnyCase, _IN_TARGET] = None
+    compute_capability: Annotated[list[str], BeforeValidator(_capabilities), _IN_TARGET] = []
+    platform: Annotated[str | None, BeforeValidator(parse_platform), _IN_TARGET] = None
+    version: Annotated[str | None, BeforeValidator(_version), _IN_TARGET] = Field(
         None, description="A TensorRT version, whole or its first numbers."
     )
-    gpu: str | None = Field(None, description="Classic TensorRT: the GPU's model, such as `L4`.")
+    gpu: Annotated[str | None, _IN_TARGET] = Field(None, description="Classic TensorRT: the GPU's model, such as `L4`.")
     hardware_compatibility: Annotated[
-        Literal["none", "same_compute_capability", "ampere_plus"], BeforeValidator(_compatibility_level)
+        Literal["none", "same_compute_capability", "ampere_plus"], BeforeValidator(_compatibility_level), _IN_TARGET
     ] = Field("none", description="Classic TensorRT: on which other GPUs the engine must load.")
 
 
@@ -142,25 +146,51 @@ class BuilderOptions(Section):
 
 
 class DebugOptions(Section):
-    save_model: bool = Field(False, description="Keep the ONNX that TensorRT is given.")
-    log_level: Annotated[Literal["error", "warning", "info", "verbose"], AnyCase] = "info"
+    save_model: Annotated[bool, NotInKey("It keeps a copy of the builder's input.")] = Field(
+        False, description="Keep the ONNX that TensorRT is given."
+    )
+    log_level: Annotated[Literal["error", "warning", "info", "verbose"], AnyCase, NotInKey("It filters the log.")] = (
+        "info"
+    )
 
 
 class Options(Section):
-    precision: Precision = Field("fp32", description="`fp32` keeps the types as they are in the model.")
-    remainder: Annotated[Literal["fp32", "fp16"], AnyCase] = Field("fp32", description="With int8: all that is not.")
-    profiles: list[Profile] = Field([], max_length=MAX_PROFILES, description="Each gives ranges by input name.")
+    precision: Annotated[Precision, KeyedAs("options.precision")] = Field(
+        "fp32", description="`fp32` keeps the types as they are in the model."
+    )
+    remainder: Annotated[Literal["fp32", "fp16"], AnyCase, _IN_LOWERING] = Field(
+        "fp32", description="With int8: all that is not."
+    )
+    profiles: Annotated[list[Profile], KeyedAs("options.profiles")] = Field(
+        [], max_length=MAX_PROFILES, description="Each gives ranges by input name."
+    )
     calibration: CalibrationOptions = CalibrationOptions()
-    accuracy: AccuracyOptions = AccuracyOptions()
-    keep_float: list[str] = Field([], max_length=10_000, description="Node names or globs left in their own type.")
+    accuracy: Annotated[AccuracyOptions, _IN_LOWERING] = AccuracyOptions()
+    keep_float: Annotated[list[str], _IN_LOWERING] = Field(
+        [], max_length=10_000, description="Node names or globs left in their own type."
+    )
     target: TargetOptions = TargetOptions()
     builder: BuilderOptions = BuilderOptions()
-    plugins: list[str] = Field([], max_length=256, description="Names from `GET /plugins`.")
-    embed_plugins: bool = Field(False, description="Put them into the engine.")
-    fold_constants: bool = Field(False, description="Compute what depends on weights and fixed axes alone, first.")
-    partition: bool = Field(False, description="Build the supported parts of a model that is not wholly supported.")
-    partition_min_nodes: int = Field(DEFAULT_MIN_NODES, ge=1, le=10**9, description="A smaller group stays ONNX.")
-    use_static_engine: bool = Field(True, description="If false, the engine is handed over but not kept.")
-    inspector_serialize: bool = Field(True, description="If false, layer information goes to the build log only.")
+    plugins: Annotated[list[str], KeyedAs("plugins")] = Field(
+        [], max_length=256, description="Names from `GET /plugins`."
+    )
+    embed_plugins: Annotated[bool, KeyedAs("options.embed_plugins")] = Field(
+        False, description="Put them into the engine."
+    )
+    fold_constants: Annotated[bool, KeyedAs("options.fold_constants")] = Field(
+        False, description="Compute what depends on weights and fixed axes alone, first."
+    )
+    partition: Annotated[bool, KeyedAs("options.partition")] = Field(
+        False, description="Build the supported parts of a model that is not wholly supported."
+    )
+    partition_min_nodes: Annotated[int, KeyedAs("options.partition")] = Field(
+        DEFAULT_MIN_NODES, ge=1, le=10**9, description="A smaller group stays ONNX."
+    )
+    use_static_engine: Annotated[bool, NotInKey("It decides how long the engine is kept.")] = Field(
+        True, description="If false, the engine is handed over but not kept."
+    )
+    inspector_serialize: Annotated[bool, NotInKey("It decides where the layers are listed.")] = Field(
+        True, description="If false, layer information goes to the build log only."
+    )
     debug: DebugOptions = DebugOptions()
-    labels: dict[_LabelName, _LabelValue] = {}
+    labels: Annotated[dict[_LabelName, _LabelValue], NotInKey("They only describe the engine.")] = {}

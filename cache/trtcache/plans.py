@@ -58,6 +58,7 @@ class LoweringPlan(BaseModel):
     ranges: StatisticsPlan | None  # shows what would overflow in a cast
     check: DataPlan | None
     limits: AccuracyOptions
+    keep_float: list[str] = []  # node names, for messages; the key has their places
 
 
 class Plan(BaseModel):
@@ -69,6 +70,7 @@ class Plan(BaseModel):
     structure: str | None = None  # the graph hash without the weights' values
     interface: str | None = None  # a digest of the inputs' names, types and ranks
     precision: str
+    number_types: tuple[str, ...] | None = None  # those of precisions.py in the engine; None in older plans
     target: Target | None  # None for a job that makes a table or an analysis, and no engine
     plugins: dict[str, str] = {}
     embeds_plugins: bool = False

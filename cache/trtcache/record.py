@@ -85,8 +85,11 @@ class CalibrationRecord(JobRecord):
 
 
 class Record(JobRecord):
-    precision: str
+    precision: str = Field(description="As requested. For a model that came quantized: int8, fp8, int4 or fp4.")
     target: Target
+    min_compute_capability: str | None = Field(
+        None, description="The oldest GPU that has the engine's number types. Null where they set no limit."
+    )
     engine: EngineFile | None = None
     calibration: CalibrationUse | None = None
     accuracy: Accuracy | None = Field(None, description="Null where nothing was lowered, and no GPU ran the engine.")
@@ -95,6 +98,11 @@ class Record(JobRecord):
     labels: dict[str, str] = {}
     pinned: bool = Field(False, description="It is kept from eviction.")
     build_seconds: float | None = None
+
+    @property
+    def lacks_table(self) -> bool:
+        """Whether this is a sound INT8 engine whose calibration table has been lost."""
+        return self.status == "ready" and self.calibration is not None and "calibration" not in self.links
 
 
 class Page(BaseModel):
@@ -123,5 +131,6 @@ class Stats(BaseModel):
     builds: int
     failures: int
     evictions: int
+    damaged: int = Field(0, description="How often a damaged file was found.")
     build_seconds: float
     seconds_saved: float = Field(description="For each hit, the time that its engine took to build.")

@@ -1,5 +1,6 @@
 """The base of every group of options: forgiving about letter case, strict about unknown names."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
@@ -10,6 +11,20 @@ def lower_case(value: object) -> object:
 
 
 AnyCase = BeforeValidator(lower_case)
+
+
+@dataclass(frozen=True)
+class NotInKey:
+    """Marks an option that cannot change the engine. Without this or `KeyedAs`, an option is in the key as written."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class KeyedAs:
+    """Marks an option that keys.py first resolves against the model or the machine, and names its part of the key."""
+
+    part: str
 
 
 class Section(BaseModel):
@@ -26,3 +41,15 @@ class Section(BaseModel):
         if len(folded) < len(data):
             raise ValueError("a field is given twice, in different letter case")
         return folded
+
+    def keyed_as_written(self) -> dict[str, Any]:
+        """The fields that have no mark and differ from their defaults, in nested sections too."""
+        found: dict[str, Any] = {}
+        for name, field in type(self).model_fields.items():
+            if any(isinstance(mark, NotInKey | KeyedAs) for mark in field.metadata):
+                continue
+            if not isinstance(value := getattr(self, name), Section):
+                found |= self.model_dump(mode="json", include={name}, exclude_defaults=True)
+            elif inner := value.keyed_as_written():
+                found[name] = inner
+        return found

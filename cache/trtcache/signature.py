@@ -34,6 +34,7 @@ class ModelSummary:
     external_files: dict[str, str]  # location in the model -> the name that its file came under
     warnings: tuple[str, ...]
     structure: str | None = None  # the graph hash without the weights' values
+    number_types: tuple[str, ...] | None = None  # names from precisions.py; None if an older trtcache made the summary
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,4 @@ class Selection:
 
     keep_float: tuple[int, ...] = ()  # places of nodes, in canonical order
     table: TableMatch | None = None
+    keep_float_names: tuple[str, ...] = ()  # of the same nodes, for messages

@@ -7,9 +7,21 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from trtcache.capabilities import RTX, Feature, Gpu, needs, numbers, refusal, rtx_engine_runs_on, supports
+from trtcache.capabilities import (
+    RTX,
+    Feature,
+    Gpu,
+    is_new_enough,
+    loads_on_platform,
+    needs,
+    numbers,
+    refusal,
+    rtx_engine_runs_on,
+    supports,
+)
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, listed
 from trtcache.options import TargetOptions
+from trtcache.precisions import min_compute_capability, most_demanding
 
 WINDOWS = "windows-x86_64"
 
@@ -63,6 +75,7 @@ class Choice:
     target: Target
     sources: list[AvailableTarget]  # several only where hardware compatibility makes unlike GPUs give one target
     gpus: list[Gpu]  # any of them may do the build; none where TensorRT-RTX has no GPU that the engine runs on
+    number_types: Sequence[str] = ()
 
     @property
     def can_load(self) -> bool:
@@ -76,13 +89,30 @@ class Choice:
             gpu = next(iter(self.gpus), None)
             raise InvalidOptionsError(refusal(feature, self.target.backend, self.target.version, gpu))
 
+    def require_number_types(self) -> None:
+        """Refuse a target whose GPUs lack one of the model's types."""
+        if (need := most_demanding(self.target.backend, self.number_types)) is None:
+            return
+        name, lowest = need
+        asked = self.target.compute_capability or [gpu.compute_capability for gpu in self.gpus]
+        if too_old := sorted({it for it in asked if not is_new_enough(it, lowest)}, key=numbers):
+            remedy = "Use a service with such a GPU"
+            if self.has(Feature.CHOSEN_CAPABILITIES):
+                remedy = f"Ask for {lowest} or higher in target.compute_capability"
+            raise InvalidOptionsError(
+                f"This engine would hold {name.upper()}, which needs a GPU of compute capability {lowest} or higher, "
+                f"and the target has {listed(too_old)}. {remedy}, or build the float model in fp16 for the older GPU.",
+                min_compute_capability=lowest,
+            )
+
     def only_source(self) -> AvailableTarget:
         if len(self.sources) > 1:
             raise _ambiguous(self.sources, "")
         return self.sources[0]
 
 
-def choose(available: Sequence[AvailableTarget], wanted: TargetOptions) -> Choice:
+def choose(available: Sequence[AvailableTarget], wanted: TargetOptions, number_types: Sequence[str] = ()) -> Choice:
+    """`number_types` do not change the target. They rule out the GPUs that could not load the engine."""
     lacks = [_lacking(source, wanted) for source in available]
     sources = [source for source, lacking in zip(available, lacks, strict=True) if not lacking]
     if not sources:
@@ -96,10 +126,13 @@ def choose(available: Sequence[AvailableTarget], wanted: TargetOptions) -> Choic
     target, *others = (_resolve(source, wanted) for source in sources)
     if any(other != target for other in others):
         raise _ambiguous(sources, ", or ask for one engine for them all with target.hardware_compatibility")
+    lowest = min_compute_capability(target.backend, number_types)
     gpus = [gpu for source in sources for gpu in source.devices]
     if target.backend == RTX:
         gpus = [gpu for gpu in gpus if rtx_engine_runs_on(target.compute_capability, gpu.compute_capability)]
-    return Choice(target, sources, gpus)
+    capable = [gpu for gpu in gpus if is_new_enough(gpu.compute_capability, lowest)]
+    # Classic TensorRT cannot build without a GPU, so it keeps its own until `require_number_types` refuses them.
+    return Choice(target, sources, capable if capable or target.backend == RTX else gpus, number_types)
 
 
 def _lacking(source: AvailableTarget, wanted: TargetOptions) -> list[str]:
@@ -111,11 +144,11 @@ def _lacking(source: AvailableTarget, wanted: TargetOptions) -> list[str]:
     ]
     if wanted.backend not in (None, source.backend):
         lacking.append(f"backend {wanted.backend}")
-    if wanted.platform == WINDOWS != source.platform:
-        if not source.has(Feature.WINDOWS) or source.platform != _BUILDS_FOR_WINDOWS:
+    if platform := _other_platform(source, wanted):
+        if platform != WINDOWS:
+            lacking.append(f"platform {platform!r}")
+        elif not source.has(Feature.WINDOWS) or source.platform != _BUILDS_FOR_WINDOWS:
             lacking.append(f"platform {WINDOWS!r} (that needs {needs(Feature.WINDOWS)} on {_BUILDS_FOR_WINDOWS})")
-    elif wanted.platform not in (None, source.platform):
-        lacking.append(f"platform {wanted.platform!r}")
     if wanted.version is not None and not f"{source.version}.".startswith(f"{wanted.version}."):
         lacking.append(f"version {wanted.version!r}")
     if wanted.gpu is not None and (source.gpu is None or gpu_model(wanted.gpu) != gpu_model(source.gpu)):
@@ -125,13 +158,19 @@ def _lacking(source: AvailableTarget, wanted: TargetOptions) -> list[str]:
     return lacking
 
 
+def _other_platform(source: AvailableTarget, wanted: TargetOptions) -> str | None:
+    """The wanted platform, unless the source's ordinary engine loads there."""
+    is_covered = wanted.platform is None or loads_on_platform(source.backend, source.platform, wanted.platform)
+    return None if is_covered else wanted.platform
+
+
 def gpu_model(gpu: str) -> str:
     """The whole model counts, as an RTX 4070 is not an RTX 4070 Ti. Brands, case and punctuation do not."""
     return "".join(word for word in re.split(r"[\W_]+", gpu.lower()) if word not in _BRANDS)
 
 
 def _resolve(source: AvailableTarget, wanted: TargetOptions) -> Target:
-    changes: dict[str, Any] = {"platform": wanted.platform or source.platform}
+    changes: dict[str, Any] = {"platform": _other_platform(source, wanted) or source.platform}
     if source.has(Feature.CHOSEN_CAPABILITIES):
         changes["compute_capability"] = wanted.compute_capability
     if wanted.hardware_compatibility in _LEVELS:

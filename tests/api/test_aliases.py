@@ -83,7 +83,8 @@ def test_an_aliased_engine_is_neither_deleted_nor_evicted(server):
 def test_a_damaged_revision_never_falls_back_to_the_one_before(server, keys):
     for key in keys[:2]:
         _put(server, "damaged", key)
-    (server.cache / "v1/aliases/damaged/2/alias.json").write_text("{}")
+    for path in (server.cache / "v1/aliases/damaged/2").iterdir():
+        path.write_text("{}")
     problem(server.client.get("/aliases/damaged"), 503, "unavailable")
     assert _put(server, "damaged", keys[1]).json()["revision"] == 3
 
@@ -113,7 +114,9 @@ _FLEET = [
         ({"gpu": "H100", "compute_capability": "9.0"}, "ampere"),
         ({"version": "10.9.0.34"}, "later"),
         ({"version": "10.7.0.23"}, None),
-        ({"version": "11.0.0.1"}, None),
+        ({"version": "11.0.0.1"}, "later"),
+        ({"version": "12.0.0.1"}, None),
+        ({"platform": "windows"}, None),
         ({"gpu": "T4", "compute_capability": "7.5"}, None),
         ({"platform": "linux-arm64"}, None),
         ({"backend": "tensorrt-rtx"}, None),
@@ -126,6 +129,18 @@ def test_a_node_gets_the_closest_engine_that_loads_on_it(changes, key):
             choose_engine("a", _FLEET, node)
     else:
         assert choose_engine("a", _FLEET, node).key == key
+
+
+def test_an_rtx_engine_loads_on_linux_and_windows_but_on_no_other_architecture():
+    def engine(platform):
+        target = Target(backend="tensorrt-rtx", version="1.7.1.116", compute_capability=[], platform=platform)
+        return AliasedEngine(key=platform, target=target)
+
+    linux, windows = engine("linux-x86_64"), engine("windows-x86_64")
+    node = Node(platform="windows", compute_capability="8.9")
+    assert (choose_engine("a", [linux], node), choose_engine("a", [linux, windows], node)) == (linux, windows)
+    with pytest.raises(TargetUnavailableError):
+        choose_engine("a", [linux], Node(platform="linux-aarch64"))
 
 
 def test_a_job_that_saves_the_model_hides_the_engine_from_no_alias_diff_or_export(server):

@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.support import models
+from tests.support.desk import flip
 from tests.support.server import problem
 
 
@@ -22,7 +23,8 @@ def test_a_model_is_built_once_and_then_served(server):
     assert ".".join(map(str, engine[24:28])) == record["target"]["version"]
     assert record["engine"] == {"size": len(engine), "sha256": hashlib.sha256(engine).hexdigest(), "kept": True}
     stored = {path.name: path.read_bytes() for path in server.entry(record).iterdir()}
-    assert stored.keys() == {f"trt_serialized_{key}.engine", f"engine_info_{key}.json", "manifest.json", "build.log"}
+    assert stored.pop("manifest.json") == stored.pop("manifest.json.bak")
+    assert stored.keys() == {f"trt_serialized_{key}.engine", f"engine_info_{key}.json", "build.log"}
     assert stored[f"trt_serialized_{key}.engine"] == engine
     assert stored[f"engine_info_{key}.json"] == server.get(record, "info").content
     assert stored["build.log"] == server.get(record, "log").content
@@ -121,15 +123,13 @@ def test_delete_removes_the_entry_and_the_next_request_builds(server):
     assert server.build(model)["labels"] == {}
 
 
-@pytest.mark.parametrize("pattern", ["*.engine", "engine_info_*", "manifest.json"])
+@pytest.mark.parametrize("pattern", ["*.engine", "manifest.json*"])
 def test_a_damaged_entry_is_not_served_and_is_built_again(server, pattern):
     model = models.dense()
     record = server.build(model)
-    path = next(server.entry(record).glob(pattern))
-    data = path.read_bytes()
-    middle = len(data) // 2
-    path.write_bytes(data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :])
-    assert server.get(record, "info" if "info" in pattern else "blob").status_code == 404
+    for path in server.entry(record).glob(pattern):
+        flip(path)
+    assert server.get(record, "blob").status_code == 404
     rebuilt = server.build(model)
     assert hashlib.sha256(server.get(rebuilt, "blob").content).hexdigest() == rebuilt["engine"]["sha256"]
 
@@ -315,3 +315,22 @@ def test_probes_targets_and_the_openapi_page(server):
     assert "model" in bodies["multipart/form-data"]["schema"]["properties"]
     for example in bodies["application/json"]["examples"].values():
         problem(server.client.post("/engines", json=example["value"]), 422, "blob_missing")
+
+
+def test_a_request_that_changes_a_label_is_told_both_values(server):
+    server.build(model := models.dense(), {"labels": {"stage": "test", "team": "a"}})
+    (warning,) = server.post(model, {"labels": {"stage": "prod", "team": "a", "new": "1"}}).json()["warnings"]
+    assert "'stage' was 'test'" in warning
+    assert "to 'prod'" in warning
+    assert server.post(model, {"labels": {"stage": "prod"}}).json()["warnings"] == []
+
+
+def test_a_lost_table_is_there_again_when_the_next_request_is_answered(server):
+    model, options, data = models.conv(), {"precision": "int8"}, models.images()
+    record = server.build(model, options, calibration_data=data)
+    table = server.get(record, "calibration").content
+    flip(server.table(record))
+    assert "the engine is sound" in problem(server.get(record, "calibration"), 404, "not_found")
+    hit = server.post(model, options, calibration_data=data).json()
+    assert (hit["cached"], hit["engine"], hit["warnings"]) == (True, record["engine"], record["warnings"])
+    assert (server.get(record, "calibration").content, server.builds_of(record)) == (table, 1)

@@ -68,3 +68,15 @@ def test_a_record_is_found_by_its_engines_digest_or_by_text(server):
     assert found(sha256=record["engine"]["sha256"].upper()) == [record["key"]]
     assert found(q="%_detec") == found(q=record["key"][:16]) == found(q=record["graph_hash"]) == [record["key"]]
     assert found(q="100_") == found(sha256="0" * 64) == []
+
+
+def test_a_miss_is_explained_by_the_entry_in_the_same_precision_and_names_nodes(server):
+    model, data = models.fragile()
+    int8 = {"precision": "int8", "accuracy": {"on_miss": "warn"}}
+    first = server.build(model, int8 | {"keep_float": ["second"]}, calibration_data=data)
+    server.build(model)
+    other = int8 | {"keep_float": ["sec*", "third"], "calibration": {"method": "minmax"}}
+    miss = server.post(model, other, calibration_data=data, dry_run=True).json()["miss"]
+    assert (miss["nearest"], miss["changed"]) == (first["key"], ["keep_float", "calibration.method"])
+    assert miss["differences"][0] == {"what": "keep_float", "was": ["second"], "now": ["second", "third"]}
+    assert "keep_float (second, now second and third)" in miss["summary"]

@@ -150,3 +150,21 @@ def test_a_server_takes_over_the_job_of_a_process_that_has_gone(server):
         record = post(to=other, wait=0).json()
         other.process.kill()
     eventually(server.entry(record).exists)
+
+
+def test_cancelling_stops_a_job_and_never_deletes(server):
+    def cancel(record):
+        return server.client.post(f"/engines/{record['key']}/cancel")
+
+    with server.held_build() as post:
+        pin = f"/engines/{(job := post(wait=0).json())['key']}/pin"
+        server.client.put(pin)
+        assert "pinned" in problem(cancel(job), 409, "in_use")
+        server.client.delete(pin)
+        assert [cancel(job).json()["status"] for _ in range(2)] == ["cancelled"] * 2
+        assert "No engine is coming" in problem(server.client.put(pin), 409, "not_ready")
+        assert server.get(job).json()["pinned"] is False
+    built = post().json()
+    problem(cancel(built), 409, "already_finished")
+    assert server.get(built).json()["engine"] == built["engine"]
+    problem(cancel({"key": "0" * 64}), 404, "not_found")

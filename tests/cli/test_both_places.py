@@ -13,6 +13,7 @@ import pytest
 from tests.client.proxy import Proxy
 from tests.partition.helpers import parsed
 from tests.support import models
+from tests.support.desk import flip
 from trtcache import Progress
 from trtcache_service.cli.commands import COMMANDS
 from trtcache_service.cli.progress import progress_display
@@ -235,3 +236,21 @@ def test_doctor_checks_the_plugin_directory(trtcache):
     save(b"no library", "plugins/notes.so")
     findings = trtcache("doctor", "--plugin-dir=plugins", "--json", status=1)
     assert [it["check"] for it in findings if it["status"] == "problem"] == ["plugin notes.so"]
+
+
+def test_cancel_stops_a_build_and_leaves_an_engine(either, server, built):
+    with server.held_build() as post:
+        assert either("cancel", post(wait=0).json()["key"][:12], "--json")["status"] == "cancelled"
+    assert either("cancel", built[1][0], "--json", status=1)["code"] == "already_finished"
+    assert either("info", built[1][0], "--json")["record"]["status"] == "ready"
+
+
+def test_a_build_makes_a_lost_table_again_though_the_cache_has_lost_the_data_too(either, server):
+    data = save(models.images(), "data.npy")
+    command = ["build", save(models.conv()), "--precision", "int8", "--calibration-data", data, "--json"]
+    first = either(*command)
+    table = server.table(first).read_bytes()
+    flip(server.table(first))
+    next(server.cache.glob(f"v1/blobs/*/{models.digest(Path(data).read_bytes())[7:]}")).unlink()
+    again = either(*command)
+    assert (again["cached"], again["engine"], server.table(first).read_bytes()) == (True, first["engine"], table)

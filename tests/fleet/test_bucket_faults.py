@@ -9,11 +9,13 @@ import pytest
 from tests.fleet.bucket_server import NAME
 from tests.support import models
 from tests.support.desk import Order, flip
-from trtcache.errors import BlobMissingError, InvalidOptionsError, NotFoundError, UnavailableError
+from tests.support.production import SIDE_FILES, Production, matching
+from trtcache.errors import BlobMissingError, InUseError, InvalidOptionsError, NotFoundError, UnavailableError
 from trtcache.store import outage
 from trtcache.store.audit import audit
-from trtcache.store.bucket import transfers
+from trtcache.store.bucket import collecting, transfers
 from trtcache.store.bucket.objects import Objects
+from trtcache.store.cleaning import clean
 from trtcache.store.layout import engine_name
 from trtcache.store.manifest import DamagedError, FileDigest
 from trtcache.store.outage import BucketDownError
@@ -40,12 +42,11 @@ def test_a_damaged_copy_is_fetched_again_and_the_bucket_is_left_alone(fleet):
     [
         ("flip", "engines/", ".engine"),
         ("delete", "engines/", ".engine"),
-        ("flip", "engines/", "manifest.json"),
-        ("flip", "calibration/", ".cache"),
+        ("delete", "engines/", "manifest.json"),
     ],
 )
 def test_damage_in_the_bucket_is_a_miss_and_the_next_request_rebuilds(fleet, damage, folder, ending):
-    first, second, order = fleet.node(), fleet.node(), Order("int8" if folder == "calibration/" else "fp32")
+    first, second, order = fleet.node(), fleet.node(), Order()
     old = first.build(order)
     first.service.pin(old.key)
     getattr(fleet, damage)(fleet.name(folder, ending))
@@ -59,6 +60,31 @@ def test_damage_in_the_bucket_is_a_miss_and_the_next_request_rebuilds(fleet, dam
     assert (new.pinned, second.builds) == (True, 1)
     assert first.listed(sha256=new.engine.sha256) == [old.key]
     assert first.engine(old.key) == pull()
+
+
+# A lost manifest is left out, as removing it is how an engine is deleted.
+@pytest.mark.parametrize(
+    ("damage", "kind", "ending", "lost"),
+    [*(("flip", *it) for it in SIDE_FILES), *(("delete", *it) for it in SIDE_FILES[1:])],
+)
+def test_a_sound_engine_outlives_every_other_object(fleet, kind, ending, lost, damage):
+    production = Production(fleet.node())
+    getattr(fleet, damage)(matching(fleet.names(f"{kind}/"), ending))
+    production.assert_only_loss_is(fleet.node(), lost)
+
+
+def test_an_alias_that_cannot_be_read_protects_its_engine_in_the_bucket(fleet, monkeypatch):
+    production, node = Production(fleet.node()), fleet.node()
+    for name in fleet.names("aliases/"):
+        fleet.write(name, b"")
+    monkeypatch.setattr(collecting, "GRACE_SECONDS", -5)
+    clean(node.store, unused_for=-5)
+    with pytest.raises(InUseError, match="may be in the alias"):
+        node.service.delete(production.key)
+    assert ([it.damaged for it in node.service.aliases.all()], node.engine(production.key)) == (
+        [True],
+        production.engine,
+    )
 
 
 def test_verify_finds_what_the_bucket_has_lost(fleet):

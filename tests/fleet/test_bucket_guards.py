@@ -32,7 +32,7 @@ def test_one_of_a_delete_and_a_pin_at_the_same_moment_is_refused(fleet):
     first, second = fleet.node(), fleet.node()
     key = first.build(Order()).key
     with ThreadPoolExecutor() as pool:
-        delete, pin = pool.submit(first.store.remove, key), pool.submit(second.store.pins.add, key)
+        delete, pin = pool.submit(first.service.delete, key), pool.submit(second.service.pin, key)
     outcome = type(delete.exception()), type(pin.exception()), second.listed(), fleet.names("pins/")
     assert outcome in [(InUseError, NoneType, [key], [f"pins/{key}"]), (NoneType, NotFoundError, [], [])]
 

@@ -146,8 +146,8 @@ def test_pins_and_aliases_hold_against_a_node_that_has_not_heard(fleet):
     first.service.delete(key)
     with pytest.raises(NotFoundError, match="another node"):
         second.service.aliases.set("late", [key])
-    with pytest.raises(NotFoundError, match="another node"):
-        second.store.pins.add(key)
+    with pytest.raises(NotFoundError):
+        second.service.pin(key)
     assert (fleet.names("pins/"), fleet.names("locks/"), first.service.aliases.all()) == ([], [], [])
 
 

@@ -169,6 +169,37 @@ def test_the_parts_of_a_model_are_jobs_of_the_farm(farm):
     assert [farm.ada.ran(it["key"]) for it in (record, first, last)] == [1, 1, 1]
 
 
+def test_a_part_that_one_node_was_asked_for_outlives_its_model_on_another(farm):
+    text = """(float[4,32] x) => (float[4,32] y) {
+        a = MatMul(x, w1)  b = Tanh(a)  c = Reshape(b, cubes)  d = Det(c)
+        e = Tile(d, four)  f = Add(e, b)  y = MatMul(f, w2) }"""
+    model = parsed(text, w1=(32, 32), w2=(32, 32), cubes=np.int64([0, 8, 2, 2]), four=np.int64([1, 4]))
+    whole = farm.one.ended(_accepted(farm.one, model, ADA | {"partition": True}))
+    wanted, _, unwanted = whole["parts"]
+    part_model = farm.one.client.get(wanted["links"]["model"]).content
+    for part in (wanted, unwanted):
+        farm.one.client.delete(part["links"]["self"])
+    with farm.holding(farm.ada, busy := models.prequantized()):
+        await_held(farm.one, held := _accepted(farm.one, busy, ADA))
+        _accepted(farm.one, model, ADA | {"partition": True})
+        assert _accepted(farm.one, part_model, ADA)["key"] == wanted["key"]
+        assert farm.two.client.delete(f"/engines/{whole['key']}").status_code == 204
+    assert [farm.two.ended(it)["status"] for it in (held, wanted, unwanted)] == ["ready", "ready", "cancelled"]
+
+
+def test_one_of_a_pin_and_a_cancel_on_two_nodes_is_refused(farm):
+    with farm.holding(farm.ada, model := models.prequantized()), ThreadPoolExecutor() as pool:
+        for method, route in (("POST", "/cancel"), ("DELETE", "")) * 3:
+            url = f"/engines/{_accepted(farm.one, model, ADA)['key']}"
+            stop, pin = (
+                pool.submit(farm.one.client.request, method, url + route),
+                pool.submit(farm.two.client.put, f"{url}/pin"),
+            )
+            assert sorted(it.result().is_success for it in (stop, pin)) == [False, True]
+            farm.one.client.delete(f"{url}/pin")
+        assert farm.two.client.post(f"{url}/cancel").json()["status"] == "cancelled"
+
+
 def test_requests_that_join_add_their_wishes(farm):
     model, plain = models.prequantized(), {"use_static_engine": False, "inspector_serialize": False}
     labels = [{name: "x"} for name in "abc"]

@@ -55,7 +55,7 @@ def test_another_gpu_cuda_os_or_architecture_is_another_key():
         (classic(version="10.8.0.43"), {"hardware_compatibility": "same_compute_capability"}, "10.9 or later"),
         (classic(version="10.1.0.27"), {"platform": "windows-x86_64"}, "10.2 or later on linux-x86_64"),
         (classic(platform="linux-aarch64"), {"platform": "windows-x86_64"}, "10.2 or later on linux-x86_64"),
-        (AVAILABLE, {"platform": "windows-x86_64"}, "needs classic TensorRT"),
+        (AVAILABLE, {"platform": "windows-aarch64"}, "platform 'windows-aarch64'"),
         (AVAILABLE, {"hardware_compatibility": "ampere_plus"}, "needs classic TensorRT"),
     ],
 )
@@ -65,6 +65,10 @@ def test_a_target_that_is_not_here_is_refused_naming_both(machine, target, lacki
     asked, _, offered = caught.value.detail.partition(". It has ")
     assert (lacking in asked, offered.startswith(machine.describe())) == (True, True)
     assert caught.value.extra == {"available": [machine.model_dump()]}
+
+
+def test_one_rtx_engine_serves_linux_and_windows():
+    assert key(AVAILABLE, target={"platform": "windows"}) == key(AVAILABLE)
 
 
 def test_naming_the_gpu_in_any_spelling_keeps_the_key():

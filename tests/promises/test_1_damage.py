@@ -1,4 +1,4 @@
-"""Promise 1: a read gives complete, verified bytes or a miss. Damage is set aside and the next request rebuilds."""
+"""Promise 1: a read gives complete, verified bytes or a miss. A damaged engine is built again."""
 
 import errno
 import hashlib
@@ -23,27 +23,18 @@ def _only(desk, pattern):
     return path
 
 
-READS = {
-    "engines/*/*/*.engine": lambda desk, key: desk.files.engine(key),
-    "engines/*/*/engine_info_*": lambda desk, key: desk.files.info(key),
-    "engines/*/*/build.log": lambda desk, key: desk.files.log(key),
-    "engines/*/*/manifest.json": lambda desk, key: desk.files.engine(key),
-    "calibration/*/*/*.cache": lambda desk, key: desk.files.table(key),
-    "calibration/*/*/manifest.json": lambda desk, key: desk.files.table(key),
-}
-
-
 @each_damage
-@pytest.mark.parametrize("pattern", READS)
+@pytest.mark.parametrize("pattern", ["*.engine", "manifest.json*"])
 @pytest.mark.parametrize("first", ["read", "request"])
-def test_a_damaged_entry_or_table_is_never_served_and_is_built_again(desk, pattern, damage, first):
-    key = desk.build(order := Order("int8", labels={"a": "1"}), inspector_serialize=True).key
+def test_an_engine_that_cannot_be_verified_is_never_served_and_is_built_again(desk, pattern, damage, first):
+    key = desk.build(order := Order("int8", labels={"a": "1"})).key
     desk.service.pin(key)
     assert desk.submit(order).cached  # so every file counts as verified
-    damage(_only(desk, pattern))
+    for path in list(desk.layout.entry(key).glob(pattern)):
+        damage(path)
     if first == "read":
         with pytest.raises(NotFoundError):
-            READS[pattern](desk, key)
+            desk.files.engine(key)
     record = desk.build(order, labels={})
     assert (desk.builds, desk.layout.keys("damaged")) == (2, [key])
     assert (record.pinned, record.labels) == (True, {"a": "1"})
@@ -198,7 +189,7 @@ def test_verify_finds_and_removes_damage_of_every_kind(desk, damage):
     patterns = ["calibration/*/*/*.cache", "statistics/*/*", "labels/*/*", "jobs/*/job.json"]
     for path in [*(_only(desk, it) for it in patterns), desk.layout.blob(models.digest(order.files["model"]))]:
         damage(path)
-    kinds = ["blobs", "calibration", "engines", "jobs", "labels", "statistics"]
+    kinds = ["blobs", "calibration", "jobs", "labels", "statistics"]
     for dry_run in (True, False):
         assert sorted(finding.kind for finding in audit(desk.store, dry_run=dry_run) if finding.fault) == kinds
     desk.assert_whole()

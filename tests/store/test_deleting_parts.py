@@ -1,29 +1,12 @@
 """What becomes of the parts of a partitioned model that is deleted."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
 from tests.support.desk import Order
-from trtcache.parts import Part
-from trtcache.store.layout import part_name
-from trtcache.store.manifest import FileDigest, StoredPart
-from trtcache_service.build.outcome import Partitioned
-
-
-def _partition(desk, *orders):
-    """The key of a new model with these parts, and theirs. Their jobs are left waiting."""
-
-    def cut(settings, job, folder, is_wanted):
-        parts, files = [], {}
-        for index, order in enumerate(orders):
-            (path := folder / part_name(index, "onnx")).write_bytes(order.files["model"])
-            files[path.name] = FileDigest.of_file(path)
-            part = Part(index=index, kind="engine", nodes=[], node_count=3, inputs=[], outputs=[])
-            parts.append(StoredPart(part=part, request=order.request()))
-        return Partitioned(parts, files, [], 0)
-
-    key = desk.submit(Order(partition=True)).key
-    desk.work_on(key, cut)
-    whole = desk.service.record(key)
-    assert whole.status == "building"
-    return key, [part.key for part in whole.parts]
+from tests.support.stories import partition
+from trtcache.errors import InUseError, NotReadyError
 
 
 def _statuses(desk, keys):
@@ -33,8 +16,8 @@ def _statuses(desk, keys):
 def test_only_the_builds_that_nothing_else_wants_are_cancelled(desk):
     built, own, pinned, shared = (Order() for _ in range(4))
     desk.build(built)
-    first, parts = _partition(desk, built, own, pinned, shared)
-    second, _ = _partition(desk, shared)
+    first, parts = partition(desk, built, own, pinned, shared)
+    second, _ = partition(desk, shared)
     desk.service.pin(parts[2])
     desk.service.delete(first)
     assert _statuses(desk, parts) == ["ready", "cancelled", "queued", "queued"]
@@ -47,7 +30,37 @@ def test_only_the_builds_that_nothing_else_wants_are_cancelled(desk):
 
 def test_a_part_that_was_asked_for_by_itself_goes_on(desk):
     desk.submit(before := Order())
-    whole, parts = _partition(desk, before, after := Order())
+    whole, parts = partition(desk, before, after := Order())
     desk.submit(after)
     desk.service.delete(whole)
     assert _statuses(desk, parts) == ["queued", "queued"]
+
+
+def test_cancelling_a_model_stops_its_own_parts_and_removes_nothing(desk):
+    built, own, shared = (Order() for _ in range(3))
+    desk.build(built)
+    whole, parts = partition(desk, built, own, shared)
+    other, _ = partition(desk, shared)
+    assert desk.service.cancel(whole).status == "cancelled"
+    assert _statuses(desk, parts) == ["ready", "cancelled", "queued"]
+    with pytest.raises(InUseError, match="Other requests also wait"):
+        desk.service.cancel(other)
+    with pytest.raises(NotReadyError, match="No engine is coming"):
+        desk.service.pin(whole)
+
+
+def test_one_of_a_pin_of_a_model_and_a_delete_of_its_part_is_refused(desk, monkeypatch):
+    whole, (part,) = partition(desk, Order())
+    desk.work()
+    remove = desk.store.remove
+    with ThreadPoolExecutor() as pool:
+        pinning = []
+
+        def pin_meanwhile(key):
+            pinning.append(pool.submit(desk.service.pin, whole))
+            wait(pinning, timeout=0.2)
+            return remove(key)
+
+        monkeypatch.setattr(desk.store, "remove", pin_meanwhile)
+        desk.service.delete(part)
+    assert isinstance(pinning[0].exception(), NotReadyError)

@@ -8,6 +8,10 @@ from pathlib import Path
 from tests.support import models
 from tests.support.desk import Desk, Order
 from tests.support.steps import Step, stepping
+from trtcache.parts import Part
+from trtcache.store.layout import part_name
+from trtcache.store.manifest import FileDigest, StoredPart
+from trtcache_service.build.outcome import Partitioned
 
 
 @dataclass(frozen=True)
@@ -108,3 +112,22 @@ def scenes(folder, story):
         with open_desk(folder / "story") as desk, stepping() as steps:
             act.do(desk)
         yield Scene(act, acts[:number], steps, start)
+
+
+def partition(desk, *orders):
+    """The key of a new model with these parts, and theirs. Their jobs are left waiting."""
+
+    def cut(settings, job, folder, is_wanted):
+        parts, files = [], {}
+        for index, order in enumerate(orders):
+            (path := folder / part_name(index, "onnx")).write_bytes(order.files["model"])
+            files[path.name] = FileDigest.of_file(path)
+            part = Part(index=index, kind="engine", nodes=[], node_count=3, inputs=[], outputs=[])
+            parts.append(StoredPart(part=part, request=order.request()))
+        return Partitioned(parts, files, [], 0)
+
+    key = desk.submit(Order(partition=True)).key
+    desk.work_on(key, cut)
+    whole = desk.service.record(key)
+    assert whole.status == "building"
+    return key, [part.key for part in whole.parts]

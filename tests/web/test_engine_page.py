@@ -166,10 +166,14 @@ def test_the_badge_names_the_type_of_all_that_is_not_int8(tab, server, pair):
     expect(tab.page.get_by_text("INT8+FP16", exact=True)).to_be_visible()
 
 
-def test_cancelling_a_model_in_parts_leads_back_to_the_list(tab, pair):
-    record = pair.fp32 | {"status": "building", "engine": None, "parts": []}
-    tab.page.route(f"**/engines/{record['key']}", lambda it: it.fulfill(json=record))
+def test_cancelling_a_build_that_has_just_ended_keeps_its_engine(tab, server, pair):
+    stale = pair.fp32 | {"status": "building", "engine": None}
+    tab.page.route(
+        f"**/engines/{stale['key']}",
+        lambda it: it.fulfill(json=stale) if it.request.method == "GET" else it.continue_(),
+    )
     tab.page.route("**/events", lambda it: it.fulfill(body=""))
-    tab.open_engine(record)
+    tab.open_engine(stale)
     tab.press("Cancel build")
-    expect(tab.section("Hit rate")).to_be_visible()
+    expect(tab.role("alert")).to_contain_text("nothing to cancel")
+    assert server.get(stale).json()["status"] == "ready"

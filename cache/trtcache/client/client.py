@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -90,6 +91,10 @@ class Client(Routes):
         if not wait:
             return self._ask_or_recall(question, ask)
         record = self._see_through(lambda: self._ask_or_recall(question, ask), progress, timeout)
+        if record.lacks_table and not isinstance(record, _Recalled):
+            with suppress(TrtcacheError):  # the engine is sound, and its record says that the table is missing
+                self.calibrate(submission, progress=progress)  # this uploads the data if the service lacks it
+                record = self.why(submission)
         if not record.cached:
             self._copies.remember(question, record)
         return record

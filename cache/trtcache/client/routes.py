@@ -72,6 +72,10 @@ class Routes:
         """Cancel a build, or remove an engine."""
         self._call("DELETE", engine_path(key), repeatable=False)
 
+    def cancel(self, key: str) -> Record:
+        """Stop a waiting or running build. It never deletes: a build that has ended raises AlreadyFinishedError."""
+        return self._ask(Record, "POST", f"{engine_path(key)}/cancel", repeatable=False)
+
     def aliases(self) -> list[Alias]:
         return self._get(Aliases, "/aliases").items
 

@@ -3,15 +3,16 @@
 from collections import ChainMap
 from dataclasses import dataclass
 
-from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto
+from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
 from trtcache.errors import UnsupportedOperatorError, listed
 from trtcache.graph.live import LiveGraph, LiveNode, Weight, describe_node
-from trtcache.graph.model import FunctionId, Model, function_id, weights_in
+from trtcache.graph.model import FunctionId, Model, function_defaults, function_id, weights_in
 from trtcache.graph.weights import Weights
 
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 INTEGER_OPERATORS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear")
+_ATTRIBUTE = "\0"  # in a scope, this comes before the name of an attribute that a function's caller gives
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,8 @@ class _Check:
         self._zero_points: dict[int, tuple[TensorProto, object]] = {}  # holding a weight keeps its id its own
 
     def visit(self, graph: LiveGraph, outer: _Scope, arguments: dict[str, _Origins]) -> None:
-        known = {name: arguments.get(name, []) for name in graph.inputs}
+        known: dict[str, _Origins] = {name: [] for name in graph.inputs}
+        known |= arguments
         if isinstance(graph.proto, GraphProto):
             known |= {value.name: [_Origin(value.type.tensor_type.elem_type)] for value in graph.proto.input}
         known |= {name: [_origin_of(weight)] for name, weight in graph.weights.items()}
@@ -61,8 +63,7 @@ class _Check:
             operator = node.proto.op_type
             made: _Origins = []
             if self._functions and (identity := function_id(node.proto)) in self._functions:
-                for parameter, name in zip(self._functions[identity].graph.inputs, node.inputs, strict=False):
-                    self.arguments[identity].setdefault(parameter, {}).update(dict.fromkeys(scope.get(name, [])))
+                self._note_call(identity, node, scope)
             elif operator in INTEGER_OPERATORS:
                 self.faults.append(describe_node(node.proto))
             elif operator in QDQ and node.inputs:
@@ -75,6 +76,16 @@ class _Check:
             for name in filter(None, node.outputs):
                 known[name] = made
 
+    def _note_call(self, identity: FunctionId, node: LiveNode, scope: _Scope) -> None:
+        function = self._functions[identity]
+        passed = {
+            parameter: scope.get(name, []) for parameter, name in zip(function.graph.inputs, node.inputs, strict=False)
+        }
+        for attribute in (*function_defaults(function), *node.attributes):
+            passed[_ATTRIBUTE + attribute.name] = _types_named_by(attribute, scope)
+        for name, origins in passed.items():
+            self.arguments[identity].setdefault(name, {}).update(dict.fromkeys(origins))
+
     def _check(self, node: NodeProto, scope: _Scope) -> None:
         if len(node.input) > 2 and node.input[2]:
             origins = scope.get(node.input[2], [])
@@ -83,7 +94,10 @@ class _Check:
                     self.faults.append(f"{describe_node(node)} (zero point {value})")
                     return
         elif node.op_type == "QuantizeLinear":
-            origins = [_Origin(_int_attribute(node, "output_dtype") or TensorProto.UINT8)]
+            named = [
+                it for each in node.attribute if each.name == "output_dtype" for it in _types_named_by(each, scope)
+            ]
+            origins = [it if it.element else _Origin(TensorProto.UINT8) for it in named or [_Origin(None)]]
         else:
             origins = scope.get(node.input[0], [])
         elements = {origin.element for origin in origins}
@@ -113,6 +127,10 @@ def _passed_on(node: LiveNode, operator: str, scope: _Scope) -> _Origins:
     if operator == "ConstantOfShape":
         return [_origin_of(weight) for attribute in node.attributes for weight in weights_in(attribute)][:1]
     return []
+
+
+def _types_named_by(attribute: AttributeProto, scope: _Scope) -> _Origins:
+    return scope.get(_ATTRIBUTE + attribute.ref_attr_name, []) if attribute.ref_attr_name else [_Origin(attribute.i)]
 
 
 def _origin_of(weight: Weight) -> _Origin:

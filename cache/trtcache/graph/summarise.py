@@ -10,6 +10,7 @@ from trtcache.graph.digest import digest_model
 from trtcache.graph.inputs import input_specs
 from trtcache.graph.locations import files_beside
 from trtcache.graph.model import Model
+from trtcache.graph.number_types import number_types
 from trtcache.graph.quantization import check_quantization
 from trtcache.graph.sizes import check_sizes
 from trtcache.signature import ModelSummary
@@ -41,4 +42,5 @@ def summarise(model: Model, external_data: Mapping[str, Path], *, lenient: bool 
         has_int8_qdq=check_quantization(model, weights, lenient=lenient),
         external_files=model.match_files(external_data),
         warnings=tuple(warnings),
+        number_types=number_types(model),
     )

@@ -43,19 +43,31 @@ def audit(store: Store, *, dry_run: bool = False) -> Iterator[Finding]:
     }
     for kind, find_fault in checks.items():
         for key in layout.keys(kind):
-            yield check(kind, key, layout.item(kind, key), find_fault)
+            finding = check(kind, key, layout.item(kind, key), find_fault)
+            if kind == "engines" and finding.fault is None:
+                finding = Finding(kind, key, _check_side_files(store, key, dry_run))
+            yield finding
     for key in keys_in(layout.jobs):
         yield check("jobs", key, layout.job(key), lambda key: None if store.jobs.get(key) else "job.json is damaged")
     for path in sorted(layout.root.glob("labels/*/*.json")):
         if is_key(path.stem):
             yield check("labels", path.stem, path, lambda key: None if store.labels.get(key) else "it is damaged")
-    for name in store.aliases.names():  # only its owner can say what it should point at
-        newest = store.aliases.revisions(name)[:1]
-        is_whole = all(store.aliases.read(name, number) for number in newest)
-        yield Finding("aliases", name, None if is_whole else "its newest revision is damaged; set it again")
+    for name in store.aliases.names():
+        yield Finding("aliases", name, store.aliases.check(name, dry_run=dry_run))
     if not dry_run:
         store.index.check(thoroughly=True)
         store.inventory.reconcile(everything=True)
+
+
+def _check_side_files(store: Store, key: str, dry_run: bool) -> str | None:
+    with store.locks.changing(key):
+        if (manifest := store.entries.manifest(key)) is None:
+            return None
+        faults = [store.entries.check_manifest_files(manifest, dry_run=dry_run)]
+        faults += store.entries.side_faults(manifest).values()
+        if faults[1:] and not dry_run:
+            store.drop_damaged_files(key)
+    return "; ".join(filter(None, faults)) or None
 
 
 def _fault(find_fault: Callable[[str], str | None], key: str) -> str | None:

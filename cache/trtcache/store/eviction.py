@@ -28,7 +28,8 @@ class Eviction:
     def __init__(self, store: "Store", *, finishing: str | None = None, sparing: str | None = None) -> None:
         """The inputs of the job `finishing` count as free, but stay until it has ended."""
         self._store = store
-        self._pinned = store.kept_keys() | {sparing}
+        self._protection = store.eviction_protection()
+        self._sparing = sparing
         self._needed: set[tuple[Kind, str]] = set()
         self._needed_briefly: set[tuple[Kind, str]] = set()
         self._chosen_entries: set[str] = set()
@@ -81,7 +82,10 @@ class Eviction:
         return True
 
     def _may_go(self, kind: Kind, key: str) -> bool:
-        if (kind, key) in self._needed or (kind in ("engines", "models") and key in self._pinned):
+        protection = self._protection
+        if (kind, key) in self._needed or (kind == "damaged" and protection and key in protection.pinned_wholes):
+            return False
+        if kind in ("engines", "models") and (key == self._sparing or (protection and protection.reason(key))):
             return False
         return kind != "calibration" or self._store.index.users_of_table(key) <= self._chosen_entries
 

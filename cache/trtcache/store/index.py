@@ -108,6 +108,10 @@ class Index:
                 return
             after = rows[-1]
 
+    def keys_without(self, tag: str) -> list[str]:
+        query = "SELECT key FROM engines AS it WHERE NOT EXISTS (SELECT 1 FROM tags WHERE key = it.key AND tag = ?)"
+        return [key for (key,) in self._rows(query, (tag,), (is_key,))]
+
     def users_of_table(self, key: str) -> set[str]:
         return {user for (user,) in self._rows("SELECT key FROM engines WHERE calibration = ?", (key,), (is_key,))}
 

@@ -1,7 +1,6 @@
 """Jobs on disk: one folder for each key that is waiting, running, failed or cancelled."""
 
 import os
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -19,7 +18,6 @@ from trtcache.store.states import ParsedFiles
 
 _JOB = "job.json"
 _EVENTS = "events.jsonl"
-_ASKED_FOR = "asked-for"
 _TAIL_BYTES = 4096
 
 
@@ -33,6 +31,7 @@ class Job(Sealed):
     error: Failure | None = None
     request_id: str | None = None  # of the request that made it, for the log
     miss: Miss | None = None
+    asked_for: bool = True  # false while it is wanted only as a part of a partitioned model
 
     @property
     def is_active(self) -> bool:
@@ -87,15 +86,6 @@ class Jobs:
 
     def remove(self, key: str) -> None:
         durable.remove(self._layout, self._layout.job(key))
-
-    def note_asked_for(self, key: str) -> None:
-        """A caller wants the job for its own sake, and not only as a part of a model."""
-        with suppress(OSError):  # it is noted already, or the job stands without it
-            (self._layout.job(key) / _ASKED_FOR).touch(exist_ok=False)
-            durable.sync(self._layout.job(key))
-
-    def was_asked_for(self, key: str) -> bool:
-        return (self._layout.job(key) / _ASKED_FOR).exists()
 
     def log_path(self, key: str) -> Path:
         return self._layout.job(key) / BUILD_LOG

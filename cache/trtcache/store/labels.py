@@ -1,6 +1,7 @@
 """Callers' labels on a key. They change while its entry does not, so they lie apart from it."""
 
 from trtcache.store import durable
+from trtcache.store.damage import DamageLog
 from trtcache.store.layout import Layout
 from trtcache.store.manifest import DamagedError, Sealed
 
@@ -10,14 +11,18 @@ class LabelFile(Sealed):
 
 
 class Labels:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, damage: DamageLog) -> None:
+        self._damage = damage
         self._layout = layout
 
     def get(self, key: str) -> dict[str, str]:
         try:
             return LabelFile.load(self._layout.labels(key).read_bytes()).labels
-        except (FileNotFoundError, DamagedError):
-            return {}
+        except DamagedError:
+            self._damage.report(f"The file of labels of {key}", "The labels are lost; send them again.")
+        except FileNotFoundError:
+            pass
+        return {}
 
     def merge(self, key: str, labels: dict[str, str]) -> dict[str, str]:
         """Call while `changing` the key."""

@@ -11,6 +11,7 @@ from trtcache.errors import NotFoundError, UnavailableError
 from trtcache.store.scratch import Scratch
 
 MANIFEST = "manifest.json"
+MANIFEST_BACKUP = "manifest.json.bak"
 BUILD_LOG = "build.log"
 
 # The folders whose items count towards the size of the cache. Each item is a file or a folder, named by a key.

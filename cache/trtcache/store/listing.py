@@ -6,10 +6,12 @@ from datetime import datetime
 
 from trtcache.errors import InvalidOptionsError
 from trtcache.plans import Plan
+from trtcache.precisions import engine_precision
 from trtcache.record import Status
 from trtcache.target import gpu_model
 
 WORDS = "words:"  # begins the tags that a search looks in
+TYPED = "typed"  # marks the entries whose precision tag takes their number types into account
 Position = tuple[int, str]  # microseconds since 1970, and key; listings run from the greatest down
 
 
@@ -28,14 +30,15 @@ def parse_cursor(cursor: str) -> Position:
     return int(match[1]), match[2]
 
 
-def tags_of(plan: Plan, labels: dict[str, str]) -> set[str]:
+def tags_of(plan: Plan, labels: dict[str, str], number_types: tuple[str, ...] | None) -> set[str]:
     """Every filter that an engine passes, each as one string."""
     target = plan.engine_target
     gpu = target.gpu and gpu_model(target.gpu)
     fields = filter(None, (target.backend, target.version, target.platform, gpu, *target.compute_capability))
     return {
         *similarity_tags(plan),
-        f"precision:{plan.precision}",
+        f"precision:{engine_precision(plan.precision, number_types or ())}",
+        *([] if number_types is None else [TYPED]),
         *(f"target:{value}" for value in fields),
         *(f"label:{name}" for name in labels),
         *(f"label:{name}={value}" for name, value in labels.items()),

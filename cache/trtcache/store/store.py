@@ -3,23 +3,29 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from trtcache.errors import TrtcacheError, UnavailableError
+from trtcache.precisions import in_table_order
 from trtcache.store import durable
 from trtcache.store.aliases import StoredAliases
 from trtcache.store.blobs import Blobs
+from trtcache.store.damage import DamageLog
 from trtcache.store.entries import Entries
 from trtcache.store.inventory import Inventory
 from trtcache.store.jobs import Job, Jobs
 from trtcache.store.labels import Labels
-from trtcache.store.layout import Kind, Layout
+from trtcache.store.layout import Kind, Layout, info_name
+from trtcache.store.listing import TYPED
 from trtcache.store.locks import Locks
 from trtcache.store.manifest import EngineManifest, FileDigest
 from trtcache.store.models import SavedModels
+from trtcache.store.older_types import read_number_types
 from trtcache.store.pins import Pins
+from trtcache.store.protection import Protection
 from trtcache.store.removal import Removal
 from trtcache.store.space import Space
 from trtcache.store.spool import Spool
@@ -38,16 +44,17 @@ class Store:
         self.layout = layout = Layout(cache_dir)
         self.locks = Locks(layout)
         self.spool = Spool(layout.cache_dir)
-        self.entries = Entries(layout, self.spool)
-        self.labels = Labels(layout)
+        self.damage = DamageLog(lambda: self.usage.count("damaged"))
+        self.entries = Entries(layout, self.spool, self.damage)
+        self.labels = Labels(layout, self.damage)
         self.pins = Pins(layout)
-        self.aliases = StoredAliases(layout)
+        self.aliases = StoredAliases(layout, self.damage)
         self.jobs = Jobs(layout)
         self.index_path = self._index_path(index_dir)
         self.inventory = Inventory(layout, self.locks, self.entries, self.labels, self.index_path, self.mirrored)
         self.index = self.inventory.index
         self.blobs = Blobs(layout, self.inventory.refresh)
-        self.tables = Tables(layout, self.locks, self.inventory.refresh)
+        self.tables = Tables(layout, self.locks, self.inventory.refresh, self.damage)
         self.statistics = StoredStatistics(layout, self.inventory.refresh)
         self.models = SavedModels(layout, self.inventory.refresh)
         self.summaries = Summaries(self.index)
@@ -85,7 +92,7 @@ class Store:
             os.close(use)
 
     def whole_entry(self, key: str) -> EngineManifest | None:
-        """An entry with all its files and, for INT8, its table. A damaged one is set aside."""
+        """An entry whose engine is sound. If the engine is damaged, the entry is set aside."""
         if self.entry_fault(key) is not None:
             with self.locks.changing(key):  # it may have been in the middle of a change
                 if fault := self.entry_fault(key):
@@ -99,8 +106,6 @@ class Store:
         """What is wrong with the key's entry. None if it is whole, or if there is none."""
         if (manifest := self.entries.manifest(key)) is None:
             return self.entries.manifest_fault(key)
-        if manifest.calibration and self.tables.get(manifest.calibration.key) is None:
-            return "its calibration table is missing or damaged"
         return self.entries.file_fault(manifest, reread=reread)
 
     def set_aside(self, key: str, fault: str) -> None:
@@ -115,10 +120,32 @@ class Store:
         self.inventory.refresh("damaged", key)
         self.inventory.refresh("engines", key)
 
-    def pinned_parts(self) -> dict[str, str]:
-        """The engines of pinned, partitioned models, each with the whole one's key."""
-        entries = filter(None, map(self.entries.manifest, self.pins.all()))
-        return {key: entry.plan.key for entry in entries for key in entry.part_keys}
+    def drop_damaged_files(self, key: str) -> EngineManifest | None:
+        """Take a damaged log or info file out of the entry, and write the info again if the log has it."""
+        with self.locks.changing(key):
+            manifest = self.entries.manifest(key)
+            for name in self.entries.side_faults(manifest) if manifest else ():
+                manifest = manifest and self.entries.drop_file(manifest, name)
+            if manifest and info_name(key) in manifest.lost_files:
+                manifest = self.entries.add_info(manifest)
+            self.inventory.refresh("engines", key)
+        return manifest
+
+    def number_types(self, manifest: EngineManifest) -> tuple[str, ...]:
+        """The types in the entry's engine that not every GPU has."""
+        if (types := self.entries.known_types(manifest)) is None:
+            types = read_number_types(manifest, partial(self.entries.open_in_place, manifest))
+            if parts := [*filter(None, map(self.entries.manifest, manifest.part_keys))]:
+                types = in_table_order(name for part in parts for name in self.number_types(part))
+            self.entries.older_types[manifest.plan.key, manifest.created_at] = types
+        return types
+
+    def list_older_types(self) -> None:
+        """Before a listing by precision, so that entries of an older trtcache are found by their true one."""
+        for key in self.index.keys_without(TYPED):
+            if manifest := self.entries.manifest(key):
+                self.number_types(manifest)
+                self.inventory.refresh("engines", key)
 
     def list_entry(self, manifest: EngineManifest, labels: dict[str, str]) -> None:
         """Merge labels into an entry's and bring the index up to date. Call while `changing` the key."""
@@ -135,9 +162,17 @@ class Store:
         self.inventory.refresh("engines", key)
         return had_job or had_entry
 
-    def kept_keys(self) -> set[str]:
-        """The keys whose entries and saved models eviction never takes."""
-        return self.pins.all() | self.pinned_parts().keys() | self.aliases.by_key().keys()
+    def protection(self) -> Protection:
+        return Protection(self.pins.all(), self.aliases, self.entries.manifest, self.entries.set_aside_manifest)
+
+    def eviction_protection(self) -> Protection | None:
+        return self.protection()
+
+    @contextmanager
+    def holding_references(self) -> Iterator[None]:
+        """Until the block ends, no other process or node pins, cancels, deletes or moves an alias."""
+        with self.locks.space():
+            yield
 
     def evict(self, kind: Kind, key: str) -> bool:
         """False if it has been pinned meanwhile. Call while `changing` the key."""

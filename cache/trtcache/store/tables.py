@@ -1,17 +1,15 @@
 """Calibration tables, each under its own key."""
 
-import logging
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from trtcache.plans import CalibrationPlan
 from trtcache.record import CalibrationUse
 from trtcache.store import durable
+from trtcache.store.damage import DamageLog
 from trtcache.store.layout import MANIFEST, Layout, OnChange, table_name
 from trtcache.store.locks import Locks
 from trtcache.store.manifest import DamagedError, FileDigest, TableManifest
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,8 @@ class Table:
 
 
 class Tables:
-    def __init__(self, layout: Layout, locks: Locks, on_change: OnChange) -> None:
+    def __init__(self, layout: Layout, locks: Locks, on_change: OnChange, damage: DamageLog) -> None:
+        self._damage = damage
         self._on_change = on_change
         self._layout = layout
         self._locks = locks
@@ -43,9 +42,10 @@ class Tables:
                 raise DamagedError("the table does not match its digest")
         except FileNotFoundError:
             return None
-        except DamagedError as damage:
-            _log.warning("Calibration %s is damaged and will be made again: %s", key, damage)
+        except DamagedError:
+            self._damage.report(f"The calibration table {key}", "The next request with its data makes it again.")
             return None
+        self._damage.clear(f"The calibration table {key}")
         return Table(manifest, text)
 
     def publish(self, plan: CalibrationPlan, text: bytes, samples: int | None) -> Table:

@@ -1,5 +1,6 @@
 """Opening files only if they match their digests."""
 
+import errno
 import hashlib
 import os
 import threading
@@ -31,8 +32,10 @@ class Verifier:
                 self._verified.discard(identity)
             if identity not in self._verified:
                 self._check(file, identity, path.name)
-        except BaseException:
+        except BaseException as error:
             file.close()
+            if reread and isinstance(error, OSError) and error.errno == errno.EIO:
+                raise DamagedError("the disk cannot read it") from error
             raise
         return file
 

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 def needed_scope(method: str, path: str) -> str:
-    if path.startswith("/upkeep/"):
+    if path.startswith("/upkeep/") or (method == "POST" and path.rstrip("/").endswith("/cancel")):
         return "admin"
     return "read" if method in ("GET", "HEAD") else "build" if method in ("POST", "PUT") else "admin"
 

@@ -1,15 +1,18 @@
 """Building, finding, listing and removing engines."""
 
 import time
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
+from trtcache.errors import TrtcacheError
 from trtcache.explain import Diff
-from trtcache.options import Precision
+from trtcache.precisions import EnginePrecision
 from trtcache.record import Page, Record, Status
+from trtcache.section import AnyCase
 from trtcache.store.layout import checked_key
 from trtcache.store.listing import Filter
 from trtcache_service import logs
@@ -19,7 +22,7 @@ from trtcache_service.api.openapi import BUILD_BODY
 from trtcache_service.api.problems import documented
 from trtcache_service.api.replay import offer
 from trtcache_service.api.waiting import answer_post, server_sent_events, wait_for_end
-from trtcache_service.engines.admission import Ticket
+from trtcache_service.engines.ticket import Ticket
 
 router = APIRouter(prefix="/engines", tags=["engines"], responses=documented(422, 503))
 
@@ -49,7 +52,12 @@ async def post_engine(
     def submit() -> Ticket[Record]:
         started = time.time_ns()
         ticket = service.admission.submit(wanted, uploads, dry_run=dry_run)
-        if (hit := ticket.record).cached and hit.engine and hit.engine.kept and not (dry_run or uploads):
+        if (
+            (hit := ticket.record).cached
+            and hit.engine
+            and hit.engine.kept
+            and not (dry_run or uploads or hit.lacks_table)
+        ):
             offer(
                 request,
                 hit.key,
@@ -63,6 +71,10 @@ async def post_engine(
         ticket = await run_in_threadpool(submit)
     logs.context.get({})["key"] = ticket.record.key
     response.headers["Location"] = f"/engines/{ticket.record.key}"
+    if ticket.table_job and wait:
+        with suppress(TrtcacheError):  # the hit stands, and its record says if the table is still missing
+            await wait_for_end(request, service, service.calibrations.record, ticket.table_job, wait)
+            ticket = await run_in_threadpool(service.admission.submit, wanted, {}, dry_run=True)
     return ticket.answer() if dry_run else await answer_post(request, response, service, service.record, ticket, wait)
 
 
@@ -71,7 +83,7 @@ def list_engines(
     service: Service,
     status: Status | None = None,
     graph_hash: str | None = None,
-    precision: Precision | None = None,
+    precision: Annotated[EnginePrecision, AnyCase] | None = None,
     target: Annotated[
         list[str] | None, Query(max_length=16, description="A backend, version, platform, GPU or compute capability.")
     ] = None,
@@ -95,12 +107,20 @@ def delete_engine(service: Service, key: Key) -> None:
     service.delete(key)
 
 
+@router.post("/{key}/cancel", summary="Cancel a build; this never deletes", responses=documented(404, 409))
+def cancel_build(service: Service, key: Key) -> Record:
+    """With tokens it needs the scope admin, as it stops the build for everyone who waits for it."""
+    return service.cancel(key)
+
+
 @router.get("/{key}/diff/{other}", summary="How two engines differ", responses=documented(404, 409))
 def get_diff(service: Service, key: Key, other: str) -> Diff:
     return service.diff(key, checked_key(other.lower()))
 
 
-@router.put("/{key}/pin", summary="Keep from eviction and deletion", status_code=204, responses=documented(404, 507))
+@router.put(
+    "/{key}/pin", summary="Keep from eviction and deletion", status_code=204, responses=documented(404, 409, 507)
+)
 def put_pin(service: Service, key: Key) -> None:
     service.pin(key)
 

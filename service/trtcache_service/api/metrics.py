@@ -20,7 +20,7 @@ _COUNTERS = {
     "build_seconds": ("build_seconds", "The time of the builds that were published."),
     "seconds_saved": ("build_seconds_saved", "For each hit, the time that its engine took to build."),
     "evictions": ("evictions", "Entries evicted."),
-    "damaged": ("damaged", "Entries set aside as damaged."),
+    "damaged": ("damaged", "Damaged files found."),
     "bytes_received": ("upload_bytes", "Bytes of uploads that arrived whole."),
     "bytes_sent": ("download_bytes", "Bytes of engines sent."),
 }

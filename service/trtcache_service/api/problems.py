@@ -24,6 +24,7 @@ _STATUS = {
     "request_timeout": 408,
     "not_ready": 409,
     "in_use": 409,
+    "already_finished": 409,
     "engine_not_kept": 410,
     "precondition_failed": 412,
     "too_large": 413,

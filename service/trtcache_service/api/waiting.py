@@ -11,8 +11,8 @@ from starlette.concurrency import run_in_threadpool
 
 from trtcache.errors import NotFoundError
 from trtcache.record import Failure
-from trtcache_service.engines.admission import AnyRecord, Ticket
 from trtcache_service.engines.service import EngineService
+from trtcache_service.engines.ticket import AnyRecord, Ticket
 
 _POLL_SECONDS = 0.2  # for progress, and for jobs that another process runs
 _KEEP_ALIVE_SECONDS = 15

@@ -76,5 +76,5 @@ def load_model(
     if table_digest and not summary.has_int8_qdq:
         with paths[table_digest].open("rb") as file:
             table = match_table(model, read_table(file.read(MAX_TABLE_BYTES + 1)).scales)
-    selection = Selection(tuple(kept), table.match if table else None)
+    selection = Selection(tuple(kept), table.match if table else None, tuple(kept.values()))
     return LoadedModel(request, model, summary, selection, list(kept.values()), table.scales if table else {})

@@ -43,7 +43,8 @@ class Workbench:
 
     @cached_property
     def backend(self) -> Backend:
-        return Backend(choose(self.targets, self.job.request.options.target), self.store.layout, self.journal)
+        choice = choose(self.targets, self.job.request.options.target, self.job.plan.number_types or ())
+        return Backend(choice, self.store.layout, self.journal)
 
     def confirm_key(self, plan_again: Callable[[], Plan]) -> None:
         """The key must be that of the model, the TensorRT, the GPU and the plugins that this process really has."""

@@ -103,6 +103,7 @@ def _print_table(revisions: list[tuple[str, "Revision"]]) -> None:
     rows = [
         [name, str(it.revision), f"{it.updated_at.astimezone():%Y-%m-%d %H:%M}", *cells]
         for name, it in revisions
-        for cells in [(engine.key[:12], engine.describe()) for engine in it.engines] or [("deleted", "")]
+        for cells in [(engine.key[:12], engine.describe()) for engine in it.engines]
+        or [("damaged" if it.damaged else "deleted", "")]
     ]
     common.print_table(["ALIAS", "REVISION", "UPDATED", "KEY", "TARGET"], rows)

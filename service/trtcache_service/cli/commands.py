@@ -25,6 +25,7 @@ COMMANDS = {
     "export": ("export:export", "Pack an engine for Triton or ONNX Runtime."),
     "ls": ("upkeep:ls", "List engines and jobs."),
     "stats": ("upkeep:stats", "Show the cache's size, hits and time saved."),
+    "cancel": ("upkeep:cancel", "Stop a waiting or running build."),
     "pin": ("upkeep:pin", "Keep an engine from eviction and deletion."),
     "unpin": ("upkeep:unpin", "Take an engine's pin off."),
     "verify": ("upkeep:verify", "Hash every stored file again."),

@@ -90,6 +90,7 @@ def _record_rows(record: "Record") -> _Rows:
         "error": record.error and f"{record.error.code}: {record.error.detail}",
         "target": ", ".join(filter(None, [title(target.backend, target.version), target.platform, *hardware])),
         "precision": record.precision,
+        "needs": record.min_compute_capability and f"compute capability {record.min_compute_capability} or higher",
         "engine": engine and f"{common.format_size(engine.size)}, sha256 {engine.sha256}",
         "graph hash": record.graph_hash,
         "created": record.created_at and f"{record.created_at.astimezone():%Y-%m-%d %H:%M:%S}",

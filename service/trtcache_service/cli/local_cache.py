@@ -4,7 +4,7 @@ import json
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from trtcache.aliases import Alias, Node
 from trtcache.client.files import CHUNK_BYTES, OnProgress, replacing
 from trtcache.client.names import hex_digest, ready_engine
 from trtcache.client.submission import Submission
+from trtcache.errors import TrtcacheError
 from trtcache.explain import Diff
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, Record, Stats
@@ -22,11 +23,11 @@ from trtcache.store.listing import Filter
 from trtcache.target import AvailableTarget
 from trtcache.upkeep import Pruning, Verification
 from trtcache_service.engines import upkeep
-from trtcache_service.engines.admission import AnyRecord, Ticket
 from trtcache_service.engines.aliases import Expected
 from trtcache_service.engines.local_files import Submit, submit_files
 from trtcache_service.engines.service import EngineService
 from trtcache_service.engines.stats import cache_stats
+from trtcache_service.engines.ticket import AnyRecord, Ticket
 from trtcache_service.settings import Settings
 
 _Answer = TypeVar("_Answer")
@@ -48,6 +49,10 @@ class LocalCache:
     def build(self, model: Submission, *, wait: bool = True, progress: OnProgress | None = None) -> Record:
         """A job that is not waited for stops with this process, and the next to ask about its key takes it over."""
         ticket = self._submit(self.service.admission.submit, model)
+        if wait and ticket.record.lacks_table:
+            with suppress(TrtcacheError):  # the engine is sound, and its record says that the table is missing
+                self.calibrate(model, progress=progress)
+                return self.why(model)
         return self._see_through(ticket, self.service.record, progress) if wait else ticket.answer()
 
     def why(self, model: Submission, *, progress: OnProgress | None = None) -> Record:
@@ -139,6 +144,9 @@ class LocalCache:
 
     def delete(self, key: str) -> None:
         self.service.delete(hex_digest(key))
+
+    def cancel(self, key: str) -> Record:
+        return self.service.cancel(hex_digest(key))
 
     def aliases(self) -> list[Alias]:
         return self.service.aliases.all()

@@ -1,4 +1,4 @@
-"""`trtcache ls`, `stats`, `pin`, `unpin`, `verify` and `prune`. All of them work beside a running server."""
+"""`trtcache ls`, `stats`, `cancel`, `pin`, `unpin`, `verify` and `prune`. All of them work beside a running server."""
 
 import json
 from itertools import islice
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Exit, Option
 
+from trtcache.precisions import EnginePrecision
 from trtcache_service.cli import common
 from trtcache_service.cli.connection import Place, whole_key
 from trtcache_service.cli.flag_groups import with_flag_groups
@@ -21,7 +22,7 @@ _Status = Literal["queued", "building", "ready", "failed", "cancelled", "absent"
 def ls(
     *,
     status: Annotated[_Status | None, Option(case_sensitive=False)] = None,
-    precision: Annotated[Literal["fp32", "fp16", "bf16", "int8"] | None, Option(case_sensitive=False)] = None,
+    precision: Annotated[EnginePrecision | None, Option(case_sensitive=False)] = None,
     graph_hash: str | None = None,
     target: Annotated[list[str] | None, Option(help="A backend, version, platform, GPU or compute capability.")] = None,
     label: Annotated[list[str] | None, Option(help="NAME or NAME=VALUE.")] = None,
@@ -77,6 +78,16 @@ def stats(*, as_json: common.AsJson = False, place: Place) -> None:
 
 
 @with_flag_groups
+def cancel(*, key: common.Key, as_json: common.AsJson = False, place: Place) -> None:
+    """Stop a waiting or running build, for everyone who waits for it. It never deletes an engine."""
+    with common.reported_failures(as_json=as_json), place.open(must_exist=True) as cache:
+        record = cache.cancel(whole_key(cache, key))
+    if as_json:
+        print(record.model_dump_json(indent=2))
+    say(f"Cancelled {record.key}")
+
+
+@with_flag_groups
 def pin(*, key: common.Key, as_json: common.AsJson = False, place: Place) -> None:
     """Keep an engine from eviction and deletion."""
     with common.reported_failures(as_json=as_json), place.open(must_exist=True) as cache:
@@ -108,7 +119,7 @@ def verify(
         print(found.model_dump_json(indent=2))
     for damage in [] if as_json else found.damaged:
         print(printable(f"{damage.kind}/{damage.key}: {damage.fault}"))
-    outcome = "" if dry_run or not found.damaged else ", and taken out of use; the next request makes each again"
+    outcome = "" if dry_run or not found.damaged else ", and restored from a backup or taken out of use"
     say(f"{found.checked:,} checked, {len(found.damaged):,} damaged{outcome}")
     raise Exit(common.Status.FAILED if found.damaged else 0)
 

@@ -2,29 +2,29 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Generic, TypeVar
 
-from trtcache.errors import UnavailableError
+from trtcache.errors import BlobMissingError, TrtcacheError, UnavailableError
 from trtcache.explain import Miss
 from trtcache.keys import plan_build
 from trtcache.options import Options
 from trtcache.plans import Plan
-from trtcache.record import JobRecord, Record
+from trtcache.record import Record
 from trtcache.request import BuildRequest
 from trtcache.signature import Selection
 from trtcache.store.blobs import Upload
 from trtcache.store.entries import keeps_engine, lacks_info
 from trtcache.store.manifest import EngineManifest
 from trtcache.store.store import Store
+from trtcache.target import choose
+from trtcache_service.engines.calibrations import Calibrations
 from trtcache_service.engines.intake import Intake
 from trtcache_service.engines.misses import why_missed
 from trtcache_service.engines.parts import submit_parts
 from trtcache_service.engines.records import absent_record, entry_record, job_record
+from trtcache_service.engines.ticket import Ticket
 from trtcache_service.jobs.interface import Builders, Runner
 from trtcache_service.jobs.publish import lacks_model, reuse_entry
-
-AnyRecord = TypeVar("AnyRecord", bound=JobRecord)
+from trtcache_service.jobs.queueing import new_job
 
 _OTHER_NAMES = (
     "This engine comes from an equal model with other inner names. Its info, its calibration table and the nodes in "
@@ -32,23 +32,12 @@ _OTHER_NAMES = (
 )
 
 
-@dataclass(frozen=True)
-class Ticket(Generic[AnyRecord]):
-    """A request's answer so far, and what concerns that request alone."""
-
-    record: AnyRecord
-    notes: list[str]
-
-    def answer(self, latest: AnyRecord | None = None) -> AnyRecord:
-        record = latest or self.record
-        return record.model_copy(update={"warnings": record.warnings + self.notes})
-
-
 class Admission:
     def __init__(self, store: Store, builders: Builders, runner: Runner) -> None:
         self._store = store
         self._builders = builders
         self._runner = runner
+        self._calibrations = Calibrations(store, builders, runner)
 
     def submit(self, request: BuildRequest, uploads: Mapping[str, Upload], *, dry_run: bool = False) -> Ticket[Record]:
         ticket = self._submit(request, uploads, dry_run=dry_run)
@@ -74,31 +63,58 @@ class Admission:
     ) -> Ticket[Record]:
         plugins = self._builders.plugins_for(request.options)
         intake = Intake(self._store, request, uploads)
-        plan = plan_build(
-            request, intake.summary, self._builders.targets_for(request.options), intake.selection, plugins
-        )
+        targets = self._builders.targets_for(request.options)
+        plan = plan_build(request, intake.summary, targets, intake.selection, plugins)
         entry, miss = self._store.whole_entry(plan.key), None
         if entry is None or not self._can_serve(entry, request.options):
             entry = None
+            intake.read_in_full()
+            plan = plan_build(request, intake.summary, targets, intake.selection, plugins)
+            choose(targets, request.options.target, plan.number_types or ()).require_number_types()
             if not (dry_run or is_part):
                 self._builders.check_for(request, plan)
                 self._runner.check_queue(plan.key)
             intake.check_for(plan)
             miss = why_missed(self._store, plan)
 
+        notes = intake.unused(plan)
         if dry_run:
             record, built_from = self._dry_run(plan, entry, miss, request.options)
         else:
+            notes += self._label_changes(plan.key, request.options.labels)
             entry = (entry and self._find(request, entry, intake)) or None
             record, built_from = (
                 self._start(request, plan, intake, miss, is_part)
                 if entry is None
                 else self._served(entry, request.options)
             )
-        notes = intake.unused(plan)
         if (plan.tensor_names, plan.node_names) != (built_from.tensor_names, built_from.node_names):
             notes.append(_OTHER_NAMES)
-        return Ticket(_as_asked(record, plan, intake.selection), notes)
+        table_job = (
+            self._make_table_again(request, plan, record, is_part) if record.lacks_table and not dry_run else None
+        )
+        return Ticket(_as_asked(record, plan, intake.selection), notes, table_job)
+
+    def _label_changes(self, key: str, labels: dict[str, str]) -> list[str]:
+        if not labels:
+            return []
+        job = self._store.jobs.get(key)
+        old = self._store.labels.get(key) | (job.request.options.labels if job and job.is_active else {})
+        return [
+            f"The label {name!r} was {old[name]!r}, and this request has changed it to {value!r} for everyone."
+            for name, value in labels.items()
+            if old.get(name, value) != value
+        ]
+
+    def _make_table_again(self, request: BuildRequest, plan: Plan, hit: Record, is_part: bool) -> str | None:
+        """The hit stands even if the table cannot be made now. A model with other inner names has another table."""
+        if plan.calibration and hit.calibration and plan.calibration.key == hit.calibration.key:
+            try:
+                return self._calibrations.submit(request, {}).record.key
+            except TrtcacheError as error:
+                if is_part and isinstance(error, BlobMissingError):  # the whole model's entry has the part's files
+                    raise
+        return None
 
     def _can_serve(self, entry: EngineManifest, options: Options) -> bool:
         if entry.engine is None or keeps_engine(entry):
@@ -142,9 +158,7 @@ class Admission:
     ) -> tuple[Record, Plan]:
         with intake.kept_for_job(plan.key, None if is_part else self._runner) as new_blobs:
             if (entry := reuse_entry(self._store, plan.key, request.options)) is None:
-                job = self._runner.enqueue(request, plan, new_blobs, miss)
-                if not is_part:
-                    self._store.jobs.note_asked_for(plan.key)
+                job = self._runner.enqueue(new_job(request, plan, new_blobs, miss, asked_for=not is_part))
         return self._served(entry, request.options) if entry else (job_record(self._store, job), job.plan)
 
     def _served(self, entry: EngineManifest, options: Options) -> tuple[Record, Plan]:

@@ -13,6 +13,7 @@ from trtcache.errors import (
     PreconditionFailedError,
     UnavailableError,
 )
+from trtcache.precisions import min_compute_capability
 from trtcache.record import Record
 from trtcache.store.entries import keeps_engine
 from trtcache.store.store import Store
@@ -30,22 +31,21 @@ class AliasService:
         self._read_record = read_record
 
     def all(self) -> list[Alias]:
-        found = []
-        for name in self._stored.names():
-            with suppress(UnavailableError):
-                if current := self._stored.current(name):
-                    found.append(Alias(name=name, **vars(_plain(current))))
-        return found
+        """A damaged alias is listed too, marked as such."""
+        newest = ((name, self._stored.read(name, number)) for name, number in sorted(self._stored.newest().items()))
+        return [Alias(name=name, **vars(self._completed(it))) for name, it in newest if it.engines or it.damaged]
 
     def get(self, name: str) -> Alias:
-        current = self._current(name := alias_name(name))
-        earlier = [number for number in self._stored.revisions(name) if number < current.revision][:_MAX_HISTORY]
-        history = [_plain(revision) for number in earlier if (revision := self._stored.read(name, number))]
-        return Alias(**vars(_plain(current)), name=name, history=history)
+        numbers = self._stored.revisions(name := alias_name(name))[: _MAX_HISTORY + 1]
+        revisions = [self._stored.read(name, number) for number in numbers]
+        if not revisions or not (revisions[0].engines or revisions[0].damaged):
+            raise _unknown(name)
+        current, *history = map(self._completed, revisions)
+        return Alias(**vars(current), name=name, history=history)
 
     def resolve(self, name: str, node: Node) -> tuple[Record, int]:
         """The record of the engine that loads on the node, and the alias's revision."""
-        current = self._current(name := alias_name(name))
+        current = self._completed(self._current(name := alias_name(name)))
         return self._record(choose_engine(name, current.engines, node).key), current.revision
 
     def set(self, name: str, keys: Sequence[str], expected: Expected = None) -> tuple[Alias, bool]:
@@ -59,9 +59,9 @@ class AliasService:
         """A new revision with the engines of an earlier one: by default, of the last that had any."""
 
         def earlier_keys(newest: int) -> list[str]:
-            numbers = range(newest - 1, 0, -1) if to is None else [to]
+            numbers = [it for it in self._stored.revisions(name) if (it < newest if to is None else it == to)]
             for revision in (self._stored.read(name, number) for number in numbers):
-                if revision and revision.engines:
+                if revision.engines:
                     return revision.keys
             wanted = "earlier revision" if to is None else f"revision {to}"
             raise NotFoundError(f"The alias {name} has no {wanted} with engines. Its history lists what it has.")
@@ -79,15 +79,15 @@ class AliasService:
         with self._store.locks.space():  # nothing is evicted or deleted between the check and the move
             while True:
                 newest = max(self._stored.revisions(name), default=0)
-                old = self._stored.read(name, newest)
-                is_absent = newest == 0 or (old is not None and not old.engines)
+                old = self._stored.read(name, newest) if newest else None
+                is_absent = old is None or not (old.engines or old.damaged)
                 if expected not in ((None, "absent") if is_absent else (None, "present", newest)):
                     state = "does not exist" if is_absent else f"is at revision {newest}"
                     raise PreconditionFailedError(f"The alias {name} {state}. Look at it again before you move it.")
                 engines = self._engines(keys_after(newest))
                 new = Revision(revision=newest + 1, engines=engines, updated_at=datetime.now(UTC))
                 # A repeated request adds no revision, so that a rollback still goes to what was there before.
-                if (old and old.engines == engines) or self._stored.add(name, new):
+                if (old and not old.damaged and old.keys == new.keys) or self._stored.add(name, new):
                     return is_absent
 
     def _engines(self, keys: Sequence[str]) -> list[AliasedEngine]:
@@ -97,8 +97,15 @@ class AliasService:
                 state = record.status if record.status != "ready" else "in parts" if record.parts else "not kept"
                 raise NotReadyError(f"The engine {record.key} is {state}. An alias takes built engines that are kept.")
             is_portable = record.key_parts["options"].get("builder", {}).get("version_compatible", False)
-            engine = AliasedEngine(key=record.key, target=record.target, version_compatible=is_portable)
-            if (other := by_target.setdefault(record.target.model_dump_json(), engine)) is not engine:
+            engine = AliasedEngine(
+                key=record.key,
+                target=record.target,
+                version_compatible=is_portable,
+                min_compute_capability=self._min_compute_capability(record.key),
+            )
+            # For the default GPUs, an FP8 engine and an FP16 one have one target, but load in different places.
+            gpus = [] if record.target.compute_capability else engine.default_capabilities
+            if (other := by_target.setdefault(f"{record.target.model_dump_json()} {gpus}", engine)) is not engine:
                 raise InvalidOptionsError(
                     f"{other.key} and {engine.key} are both for {engine.describe()}. An alias names one engine for "
                     "each target; give the other an alias of its own."
@@ -112,9 +119,24 @@ class AliasService:
 
     def _current(self, name: str) -> Revision:
         if (current := self._stored.current(name)) is None:
-            raise NotFoundError(f"There is no alias {name}. GET /aliases lists them, and PUT makes one.")
+            raise _unknown(name)
         return current
 
+    def _completed(self, revision: Revision) -> Revision:
+        """The revisions of an older trtcache do not say which GPUs each engine's number types need."""
+        engines = [
+            it
+            if "min_compute_capability" in it.model_fields_set
+            else it.model_copy(update={"min_compute_capability": self._min_compute_capability(it.key)})
+            for it in revision.engines
+        ]
+        return Revision(**{name: getattr(revision, name) for name in Revision.model_fields} | {"engines": engines})
 
-def _plain(revision: Revision) -> Revision:
-    return Revision(revision=revision.revision, engines=revision.engines, updated_at=revision.updated_at)
+    def _min_compute_capability(self, key: str) -> str | None:
+        if (entry := self._store.entries.manifest(key)) is None:
+            return None
+        return min_compute_capability(entry.plan.engine_target.backend, self._store.number_types(entry))
+
+
+def _unknown(name: str) -> NotFoundError:
+    return NotFoundError(f"There is no alias {name}. GET /aliases lists them, and PUT makes one.")

@@ -11,9 +11,10 @@ from trtcache.record import Failure, JobRecord, Status
 from trtcache.request import BuildRequest
 from trtcache.store.blobs import Upload
 from trtcache.store.store import Store
-from trtcache_service.engines.admission import Ticket
 from trtcache_service.engines.intake import Intake
+from trtcache_service.engines.ticket import Ticket
 from trtcache_service.jobs.interface import Builders, Runner
+from trtcache_service.jobs.queueing import new_job
 
 
 class Analyses:
@@ -36,7 +37,7 @@ class Analyses:
             return Ticket(_record(plan, "ready"), [])
         builders.check_for(request, plan)
         with intake.kept_for_job(plan.key, self._runner) as new_blobs:
-            return Ticket(_record(plan, self._runner.enqueue(request, plan, new_blobs).status), [])
+            return Ticket(_record(plan, self._runner.enqueue(new_job(request, plan, new_blobs)).status), [])
 
     def record(self, key: str, may_lag: bool = False) -> JobRecord:
         with self._store.locks.changing(key):

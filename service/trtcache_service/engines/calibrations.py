@@ -15,9 +15,10 @@ from trtcache.store.jobs import Job
 from trtcache.store.outage import BucketDownError
 from trtcache.store.store import Store
 from trtcache.store.tables import Table
-from trtcache_service.engines.admission import Ticket
 from trtcache_service.engines.intake import Intake
+from trtcache_service.engines.ticket import Ticket
 from trtcache_service.jobs.interface import Builders, Runner
+from trtcache_service.jobs.queueing import new_job
 
 
 class Calibrations:
@@ -46,7 +47,9 @@ class Calibrations:
             return Ticket(_plan_record(plan, "building" if job and job.is_active else "absent"), intake.unused(plan))
         self._builders.check_for(request, plan)
         with intake.kept_for_job(plan.key, self._runner) as new_blobs:
-            return Ticket(self._job_record(self._runner.enqueue(request, plan, new_blobs)), intake.unused(plan))
+            return Ticket(
+                self._job_record(self._runner.enqueue(new_job(request, plan, new_blobs))), intake.unused(plan)
+            )
 
     def record(self, key: str, may_lag: bool = False) -> CalibrationRecord:
         # The job first: it goes only once the table is there. The lock, as a job may be being replaced.

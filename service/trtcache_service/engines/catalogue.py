@@ -16,6 +16,8 @@ _Listed = tuple[Position, Record]
 def list_engines(store: Store, wanted: Filter, cursor: str | None, limit: int) -> Page:
     before = parse_cursor(cursor) if cursor else None
     store.catch_up()
+    if wanted.precision:
+        store.list_older_types()
     jobs = [job for job in store.jobs.all() if job.makes_engine]
     # While a key has a job, the job is its state.
     entries = _entries(store, wanted, before, limit + 1, hidden={job.plan.key for job in jobs})
@@ -30,9 +32,13 @@ def list_engines(store: Store, wanted: Filter, cursor: str | None, limit: int) -
 def _jobs(store: Store, jobs: list[Job], wanted: Filter, before: Position | None) -> Iterator[_Listed]:
     by_position = {position_of(job.created_at, job.plan.key): job for job in jobs}
     for position, job in sorted(by_position.items(), reverse=True):
-        matches = wanted.status in (None, job.status) and wanted.passes(tags_of(job.plan, job.request.options.labels))
+        matches = wanted.status in (None, job.status) and wanted.passes(_tags(job))
         if matches and (before is None or position < before):
             yield position, job_record(store, job)
+
+
+def _tags(job: Job) -> set[str]:
+    return tags_of(job.plan, job.request.options.labels, job.plan.number_types)
 
 
 def _entries(store: Store, wanted: Filter, before: Position | None, batch: int, hidden: set[str]) -> Iterator[_Listed]:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trtcache.explain import Miss
-from trtcache.plans import Plan
 from trtcache.record import Record
 from trtcache.request import BuildRequest
 from trtcache.store.blobs import Upload
@@ -17,7 +15,6 @@ from trtcache_service.jobs.farm.farm import Farm
 from trtcache_service.jobs.farm.offers import Offer, make_offer
 from trtcache_service.jobs.farm.runner import FarmRunner
 from trtcache_service.jobs.farm.station import Station
-from trtcache_service.jobs.queueing import new_job
 from trtcache_service.jobs.supervise import start_fork_server
 from trtcache_service.settings import Settings
 
@@ -25,8 +22,8 @@ from trtcache_service.settings import Settings
 class _Forwarder(FarmRunner):
     """Keeps no copy of what it submits: a worker's directory holds the jobs that run on it."""
 
-    def enqueue(self, request: BuildRequest, plan: Plan, new_blobs: dict[str, int], miss: Miss | None = None) -> Job:
-        return self._farm.submit(new_job(request, plan, {}, miss))[1]
+    def enqueue(self, new: Job) -> Job:
+        return self._farm.submit(new)[1]
 
 
 class FarmWorker(EngineService):

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from trtcache.errors import EngineNotKeptError, NotFoundError, NotReadyError, TrtcacheError
 from trtcache.plans import Plan
-from trtcache.store.entries import INFO_MARK, has_info, keeps_engine
+from trtcache.store.entries import has_info, info_in_log, keeps_engine
 from trtcache.store.layout import BUILD_LOG, engine_name, info_name, part_name
 from trtcache.store.manifest import EngineManifest, FileDigest
 from trtcache.store.models import DATA_NAME, MODEL_NAME
@@ -32,6 +32,13 @@ class OpenFile:
 
 def unknown_key(key: str) -> NotFoundError:
     return NotFoundError(f"There is no engine {key}. POST /engines builds it.")
+
+
+def _lost(key: str, name: str) -> NotFoundError:
+    return NotFoundError(
+        f"{name} of the engine {key} was damaged; the engine is sound. Only a build writes that file, so if you need "
+        "it, delete the engine and build it again."
+    )
 
 
 def _in_parts(key: str) -> NotFoundError:
@@ -85,7 +92,7 @@ class Files:
         manifest = self.manifest(key)
         if manifest.engine is None:
             raise _in_parts(key)
-        if not has_info(manifest):
+        if not has_info(manifest) and not manifest.lost_files:
             raise NotFoundError(
                 f"The engine {key} was built with inspector_serialize false, so its layers are in its log. Repeat "
                 "the request with inspector_serialize true to get the file; that builds nothing."
@@ -100,16 +107,27 @@ class Files:
 
     def layers(self, manifest: EngineManifest) -> Any:
         """The entry's info, from its own log where it has no file, and never from a later job's."""
-        name = info_name(manifest.plan.key) if has_info(manifest) else BUILD_LOG
-        with self._open(manifest, name).file as file:
-            return json.loads(file.read().rpartition(b"\n" + INFO_MARK)[2])
+        name = info_name(manifest.plan.key)
+        with self._open(manifest, name if has_info(manifest) else BUILD_LOG).file as file:
+            if (text := file.read() if has_info(manifest) else info_in_log(file.read())) is None:
+                raise _lost(manifest.plan.key, name)
+        return json.loads(text)
 
     def table(self, key: str) -> bytes:
         """A job has its table from before TensorRT starts, however the build ends."""
         if (calibration := self.plan(key).calibration) is None:
             raise NotFoundError(f"The engine {key} is not INT8, so it has no calibration table.")
         if (table := self._store.tables.get(calibration.key)) is None:
-            raise _in_parts(key) if (entry := self._store.entries.manifest(key)) and entry.parts else self._absence(key)
+            if (entry := self._store.entries.manifest(key)) is None:
+                raise self._absence(key)
+            if entry.parts:
+                raise _in_parts(key)
+            if (job := self._runner.job(calibration.key)) and job.is_active:
+                raise NotReadyError(f"The calibration table of {key} was lost, and is being made again. Retry soon.")
+            raise NotFoundError(
+                f"The calibration table of {key} is damaged or gone; the engine is sound. Repeat the engine's request "
+                "with its data to make the table again. That builds no engine."
+            )
         return table.text
 
     def saved_model(self, key: str, data: bool = False) -> OpenFile:
@@ -142,11 +160,18 @@ class Files:
             raise self._absence(key)
 
     def _open(self, manifest: EngineManifest, name: str) -> OpenFile:
+        key = manifest.plan.key
+        if name not in manifest.files:
+            raise _lost(key, name)
         if (file := self._store.entries.open(manifest, name)) is None:
-            latest = self._store.whole_entry(manifest.plan.key)  # sets it aside if it is damaged
-            if latest and latest != manifest and name in latest.files:  # it was built again meanwhile
+            latest = self._store.whole_entry(key)  # sets it aside if the engine or a part is damaged
+            if latest and not manifest.is_essential(name):
+                latest = self._store.drop_damaged_files(key)
+            # It was built again meanwhile, or the file has been dropped or written again.
+            if latest and latest != manifest:
                 return self._open(latest, name)
-            raise self._absence(manifest.plan.key)
+            if latest is None or (file := self._store.entries.open(latest, name)) is None:
+                raise self._absence(key)
         return OpenFile(file, name, manifest.files[name].sha256)
 
     def _absence(self, key: str) -> TrtcacheError:

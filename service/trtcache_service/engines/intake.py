@@ -36,6 +36,13 @@ class Intake:
             self._paths()
             raise
 
+    def read_in_full(self) -> None:
+        """For a miss. What an older trtcache remembered of the model lacks members that a new plan needs."""
+        if self.summary.number_types is None:
+            with self._naming_evicted_blobs():
+                self.summary, self.selection = self._read_model()
+            self._is_remembered = False
+
     def check_for(self, plan: Plan) -> None:
         """Refuse now what the job would certainly fail on."""
         paths = self._paths()

@@ -35,15 +35,16 @@ def submit_parts(
     return results
 
 
-def cancel_parts(store: Store, runner: Runner, removed: EngineManifest) -> None:
-    """Stop building the parts of a model that is gone, but for those that are pinned or wanted otherwise.
+def cancel_parts(store: Store, runner: Runner, whole: EngineManifest) -> None:
+    """Stop building the parts of a model, except those that are pinned or that something else wants.
 
-    Call with no key's lock.
+    Call within `holding_references`, with no key's lock.
     """
-    store.catch_up()
     store.inventory.reconcile()
-    for key in removed.part_keys:
-        if not (store.pins.has(key) or store.index.page({part_tag(key)}, None, 1)):
+    for key in whole.part_keys:
+        store.look_again(key)
+        users = {user for _, user in store.index.page({part_tag(key)}, None, 2)}
+        if not store.pins.has(key) and users <= {whole.plan.key}:
             with store.locks.changing(key):
-                if (job := runner.engine_job(key)) and job.is_active and not store.jobs.was_asked_for(key):
+                if (job := runner.engine_job(key)) and job.is_active and not job.asked_for:
                     runner.cancel(job)

@@ -5,10 +5,11 @@ from typing import Any
 
 from trtcache.explain import Miss
 from trtcache.plans import Plan
+from trtcache.precisions import engine_precision, min_compute_capability
 from trtcache.record import EngineFile, Record, Status
 from trtcache.store.entries import has_info, keeps_engine
 from trtcache.store.jobs import Job
-from trtcache.store.layout import part_name
+from trtcache.store.layout import BUILD_LOG, part_name
 from trtcache.store.manifest import EngineManifest
 from trtcache.store.models import DATA_NAME
 from trtcache.store.outage import BucketDownError
@@ -19,10 +20,19 @@ _LEAST_FIRST = ("failed", "cancelled", "building", "queued", "absent", "ready")
 
 def entry_record(store: Store, manifest: EngineManifest) -> Record:
     key, engine = manifest.plan.key, _engine_file(manifest)
-    links = _links(store, key, log=True, events=True, info=has_info(manifest), calibration=bool(manifest.calibration))
+    has_table, number_types = manifest.calibration is not None, None
+    with suppress(BucketDownError):  # a hit is served during an outage, with what this node knows
+        has_table = manifest.calibration is not None and store.tables.get(manifest.calibration.key) is not None
+        number_types = store.number_types(manifest)
+    has_log = BUILD_LOG in manifest.files
+    links = _links(store, key, log=has_log, events=True, info=has_info(manifest), calibration=has_table)
+    lost = [f"The file {name} was damaged, and is gone. The engine is sound." for name in manifest.lost_files]
+    if manifest.calibration and not has_table:
+        lost.append("The calibration table is damaged or gone. The next request with the data makes it again.")
     record = _record(
         manifest.plan,
         "ready",
+        number_types,
         engine=engine,
         calibration=manifest.calibration,
         accuracy=manifest.accuracy,
@@ -31,7 +41,7 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
         pinned=store.pins.has(key),
         created_at=manifest.created_at,
         build_seconds=manifest.build_seconds,
-        warnings=manifest.warnings,
+        warnings=manifest.warnings + lost,
         links=links | _blob_link(key, engine),
     )
     return _with_parts(store, manifest, record) if manifest.parts else record
@@ -44,10 +54,12 @@ def _with_parts(store: Store, manifest: EngineManifest, whole: Record) -> Record
         links = {"model": f"/engines/{whole.key}/parts/{part.index}/model"}
         if part_name(part.index, "onnx.data") in manifest.files:
             links["model_data"] = f"{links['model']}.data"
+        precision = part.precision
         if part.key:
             engines[part.index] = engine = key_record(store, store.jobs.get(part.key), part.key)
             links |= {name: url for name, url in (engine.links if engine else {}).items() if name in ("self", "blob")}
-        parts.append(part.model_copy(update={"links": links}))
+            precision = engine.precision if engine else precision
+        parts.append(part.model_copy(update={"links": links, "precision": precision}))
     index, least = min(engines.items(), key=lambda it: _LEAST_FIRST.index(it[1].status if it[1] else "absent"))
     error = least and least.error
     found = {index: engine for index, engine in engines.items() if engine}
@@ -82,6 +94,7 @@ def job_record(store: Store, job: Job) -> Record:
     return _record(
         job.plan,
         job.status,
+        job.plan.number_types,
         engine=engine,
         calibration=calibration,
         progress=store.jobs.latest_progress(key) if job.status == "building" else None,
@@ -96,16 +109,17 @@ def job_record(store: Store, job: Job) -> Record:
 
 
 def absent_record(plan: Plan, miss: Miss | None) -> Record:
-    return _record(plan, "absent", miss=miss, warnings=plan.warnings)
+    return _record(plan, "absent", plan.number_types, miss=miss, warnings=plan.warnings)
 
 
-def _record(plan: Plan, status: Status, **members: Any) -> Record:
+def _record(plan: Plan, status: Status, number_types: tuple[str, ...] | None, **members: Any) -> Record:
     return Record(
         key=plan.key,
         status=status,
         graph_hash=plan.graph_hash,
         key_parts=plan.key_parts,
-        precision=plan.precision,
+        precision=engine_precision(plan.precision, number_types or ()),
+        min_compute_capability=min_compute_capability(plan.engine_target.backend, number_types or ()),
         target=plan.engine_target,
         **members,
     )

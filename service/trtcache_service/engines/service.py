@@ -1,17 +1,25 @@
 """The engine cache as one object. Every method blocks; the routes call them in threads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
 
-from trtcache.errors import InUseError, UnavailableError, UnsupportedOperatorError, listed
+from trtcache.errors import (
+    AlreadyFinishedError,
+    InUseError,
+    NotReadyError,
+    UnavailableError,
+    UnsupportedOperatorError,
+)
 from trtcache.explain import Diff
 from trtcache.record import Failure, Page, Record
 from trtcache.request import BuildRequest
 from trtcache.store.blobs import Upload
 from trtcache.store.cleaning import tidy
+from trtcache.store.entries import keeps_engine
 from trtcache.store.jobs import Job
 from trtcache.store.layout import MANIFEST, table_name
 from trtcache.store.listing import Filter
@@ -154,12 +162,14 @@ class EngineService:
         return list_engines(self.store, wanted, cursor, limit)
 
     def pin(self, key: str) -> None:
-        """A job can be pinned too, so that its engine is safe from the moment that it is there."""
-        self.store.look_again(key)
-        with self.store.locks.changing(key):
-            if self._record(key) is None:
-                raise unknown_key(key)
-            self.store.pins.add(key)
+        """An active job can be pinned too, so that its engine is safe from the moment that it is there."""
+        with self._holding_references(key):
+            record = self.record(key)
+            if record.engine is None and record.status != "ready" and not record.is_active:
+                state = f"it has lost a part ({record.status})" if record.parts else f"its job is {record.status}"
+                raise NotReadyError(f"No engine is coming for {key}: {state}. Repeat its request, and pin it then.")
+            with self.store.locks.changing(key):
+                self.store.pins.add(key)
 
     def unpin(self, key: str) -> None:
         self.store.look_again(key)
@@ -168,25 +178,50 @@ class EngineService:
                 raise unknown_key(key)
             self.store.pins.remove(key)
 
+    def cancel(self, key: str) -> Record:
+        """Stop the key's job, or the jobs of its parts. Cancelling a cancelled job again is no error."""
+        with self._holding_references(key):
+            if (record := self.record(key)).is_active and (reason := self.store.protection().pin_reason(key)):
+                raise InUseError(f"The engine {key} {reason}.")
+            with self.store.locks.changing(key):
+                job, entry = self.runner.engine_job(key), self.store.entries.manifest(key)
+                # A farm's job outlasts its published engine by a moment.
+                is_built = job and entry and keeps_engine(entry) and not job.request.options.debug.save_model
+                if job and job.is_active and not is_built:
+                    self.runner.cancel(job)
+            if entry and entry.parts:
+                cancel_parts(self.store, self.runner, entry)
+        if (record := self.record(key)).parts and record.is_active:
+            raise InUseError(f"Other requests also wait for the parts of {key}. Cancel each part by its own key.")
+        if record.status != "cancelled":
+            state = "it is built" if is_built else f"its status is {record.status}"
+            raise AlreadyFinishedError(f"There is nothing to cancel for {key}: {state}. Nothing was changed.")
+        return record
+
     def delete(self, key: str) -> None:
         """Cancel an active job; otherwise remove what the key has, and stop the builds of its parts."""
-        self.store.look_again(key)
-        with self.store.locks.space(), self.store.locks.changing(key):
-            if self.store.pins.has(key):
-                raise InUseError(f"The engine {key} is pinned. Unpin it first: DELETE /engines/{key}/pin.")
-            if whole := self.store.pinned_parts().get(key):
-                raise InUseError(f"The engine {key} is a part of {whole}, which is pinned. Unpin that first.")
-            if names := self.store.aliases.by_key().get(key):
-                raise InUseError(f"The engine {key} is in the alias {listed(names)}. Move or delete that first.")
-            if (job := self.runner.engine_job(key)) and job.is_active:
-                self.runner.cancel(job)
-                return
-            if job:
-                self.runner.forget(job)
-            elif self.runner.job(key):  # it is the key of a table
-                raise unknown_key(key)
-            entry = self.store.entries.manifest(key)
-            if not self.store.remove(key) and job is None:
-                raise unknown_key(key)
-        if entry and entry.parts:
-            cancel_parts(self.store, self.runner, entry)
+        with self._holding_references(key):
+            with self.store.locks.changing(key):
+                if reason := self.store.protection().reason(key):
+                    raise InUseError(f"The engine {key} {reason}.")
+                if (job := self.runner.engine_job(key)) and job.is_active:
+                    self.runner.cancel(job)
+                    return
+                if job:
+                    self.runner.forget(job)
+                elif self.runner.job(key):  # it is the key of a table
+                    raise unknown_key(key)
+                entry = self.store.entries.manifest(key)
+                if not self.store.remove(key) and job is None:
+                    raise unknown_key(key)
+            if entry and entry.parts:
+                cancel_parts(self.store, self.runner, entry)
+
+    @contextmanager
+    def _holding_references(self, key: str) -> Iterator[None]:
+        # These can be slow, so they come before the lock: hashing the engine, and learning who shares its parts.
+        if (entry := self.store.whole_entry(key)) and entry.parts:
+            self.store.catch_up()
+        with self.store.holding_references():
+            self.store.look_again(key)
+            yield

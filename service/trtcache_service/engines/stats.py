@@ -27,6 +27,7 @@ def cache_stats(store: Store) -> Stats:
         builds=int(counters.get("builds", 0)),
         failures=int(sum(value for name, value in counters.items() if name.startswith("failures:"))),
         evictions=int(counters.get("evictions", 0)),
+        damaged=int(counters.get("damaged", 0)),
         build_seconds=round(counters.get("build_seconds", 0), 3),
         seconds_saved=round(counters.get("seconds_saved", 0), 3),
     )

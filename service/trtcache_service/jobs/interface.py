@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
-from trtcache.explain import Miss
 from trtcache.options import Options
 from trtcache.plans import Plan, PluginDigests
 from trtcache.request import BuildRequest
@@ -68,7 +67,7 @@ class Runner(Protocol):
     def check_queue(self, key: str) -> None:
         """A request may always join a job that is there."""
 
-    def enqueue(self, request: BuildRequest, plan: Plan, new_blobs: dict[str, int], miss: Miss | None = None) -> Job:
+    def enqueue(self, new: Job) -> Job:
         """Start the key's job, or join it. Call while holding `space` and `changing` the key."""
 
     def cancel(self, job: Job) -> None:

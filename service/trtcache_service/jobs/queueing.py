@@ -12,7 +12,9 @@ from trtcache.store.jobs import Job
 from trtcache_service import logs
 
 
-def new_job(request: BuildRequest, plan: Plan, new_blobs: dict[str, int], miss: Miss | None) -> Job:
+def new_job(
+    request: BuildRequest, plan: Plan, new_blobs: dict[str, int], miss: Miss | None = None, *, asked_for: bool = True
+) -> Job:
     return Job(
         id=secrets.token_hex(8),
         status="queued",
@@ -21,20 +23,22 @@ def new_job(request: BuildRequest, plan: Plan, new_blobs: dict[str, int], miss: 
         created_at=datetime.now(UTC),
         new_blobs=new_blobs,
         miss=miss,
+        asked_for=asked_for,
         request_id=logs.context.get({}).get("request_id"),
     )
 
 
-def join(running: BuildRequest, joining: BuildRequest) -> BuildRequest:
+def join(running: Job, joining: Job) -> Job:
     """One build must give all that either request asks for."""
-    old, new = running.options, joining.options
+    old, new = running.request.options, joining.request.options
     wishes = {
         "use_static_engine": old.use_static_engine or new.use_static_engine,
         "inspector_serialize": old.inspector_serialize or new.inspector_serialize,
         "debug": old.debug.model_copy(update={"save_model": old.debug.save_model or new.debug.save_model}),
         "labels": old.labels | new.labels,
     }
-    return running.model_copy(update={"options": old.model_copy(update=wishes)})
+    request = running.request.model_copy(update={"options": old.model_copy(update=wishes)})
+    return running.model_copy(update={"request": request, "asked_for": running.asked_for or joining.asked_for})
 
 
 def require_room(key: str, active: Collection[str], limit: int) -> None:

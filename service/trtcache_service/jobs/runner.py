@@ -15,10 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from trtcache.errors import BuilderCrashedError, TrtcacheError, UnavailableError
-from trtcache.explain import Miss
-from trtcache.plans import Plan
 from trtcache.record import Failure
-from trtcache.request import BuildRequest
 from trtcache.store import durable
 from trtcache.store.entries import keeps_engine
 from trtcache.store.jobs import Job
@@ -31,7 +28,7 @@ from trtcache_service.build.host import Host
 from trtcache_service.build.outcome import Outcome, Partitioned, Result, Stored
 from trtcache_service.jobs.interface import Chores
 from trtcache_service.jobs.publish import publish_outcome, record_failure, reuse_entry
-from trtcache_service.jobs.queueing import join, new_job, require_room
+from trtcache_service.jobs.queueing import join, require_room
 from trtcache_service.jobs.supervise import run_in_worker, start_fork_server
 from trtcache_service.settings import Settings
 
@@ -82,14 +79,15 @@ class LocalRunner:
     def check_queue(self, key: str) -> None:
         require_room(key, {job.plan.key for job in self._store.jobs.all() if job.is_active}, self._settings.max_queue)
 
-    def enqueue(self, request: BuildRequest, plan: Plan, new_blobs: dict[str, int], miss: Miss | None = None) -> Job:
-        job = self.job(plan.key)
+    def enqueue(self, new: Job) -> Job:
+        key = new.plan.key
+        job = self.job(key)
         if job is None or not job.is_active:
-            job = self._store.jobs.create(new_job(request, plan, new_blobs, miss), in_place_of=job)
-            self._unrecorded.pop(plan.key, None)
-        if (joined := join(job.request, request)) != job.request:
-            job = self._store.jobs.update(job, request=joined)
-        self._own(plan.key)
+            job = self._store.jobs.create(new, in_place_of=job)
+            self._unrecorded.pop(key, None)
+        if (joined := join(job, new)) != job:
+            job = self._store.jobs.update(joined)
+        self._own(key)
         return job
 
     def cancel(self, job: Job) -> None:

@@ -15,7 +15,7 @@ from trtcache.store.bucket.shelves import Manifest, Shelf, files_of
 from trtcache.store.bucket.uses import GRACE_SECONDS, use_name
 from trtcache.store.jobs import Job
 from trtcache.store.layout import MANIFEST, Kind, is_key
-from trtcache.store.manifest import DamagedError
+from trtcache.store.manifest import DamagedError, FileDigest
 from trtcache.store.removal import LEFTOVER_SECONDS, Removal
 
 if TYPE_CHECKING:
@@ -71,7 +71,8 @@ class Collection:
                 case [folder, _, name, *_] if is_key(key := name.removesuffix(".json")):
                     self._items[folder][key].append(it)
         self._needed = {need for job in jobs if job.is_active for need in needs_of(job)}
-        self._needed |= {(kind, key) for key in self._store.references() for kind in ("engines", "models", "labels")}
+        self._protection = self._store.protection()
+        self._needed |= {("damaged", key) for key in self._protection.pinned_wholes}
         self._store.catch_up()
         for key in self._items["engines"]:  # the index must know each one's table, also if its note was never left
             if self._is_present("engines", key) and not self._store.layout.entry(key).exists():
@@ -115,6 +116,8 @@ class Collection:
             ("engines", it) not in self._gone for it in self._store.index.users_of_table(key)
         ):
             return False
+        if kind in ("engines", "models", "labels") and self._protection.reason(key):
+            return False
         if kind == "labels" and (
             self._is_present("engines", key) or any(("engines", key) in it for it in (self._gone, self._needed))
         ):
@@ -148,7 +151,8 @@ class Collection:
         def is_unlisted(key: str, name: str) -> bool:
             if (found := shelf.find(key)).manifest is None:
                 return found.data is None  # one that cannot be read may be a newer trtcache's
-            return name not in (shelf.file_name(key, *file) for file in files_of(found.manifest).items())
+            files: dict[str, FileDigest] = files_of(found.manifest)
+            return name not in [shelf.backup_name(key), *(shelf.file_name(key, *file) for file in files.items())]
 
         def remove(key: str, it: Listed) -> bool:
             with self._remote.guards.holding(key):
@@ -161,6 +165,7 @@ class Collection:
                 continue
             known = self._store.mirror.listed(shelf, key) if self._is_present(shelf.kind, key) else {}
             listed = {shelf.file_name(key, name, digest) for name, digest in known.items()} | {shelf.manifest_name(key)}
+            listed |= {shelf.backup_name(key)} if known else set()
             for it in objects:
                 if it.name not in listed and it.modified < self._now - GRACE_SECONDS and is_unlisted(key, it.name):
                     name = it.name.removeprefix(f"{shelf.kind}/{key[:2]}/")

@@ -35,11 +35,11 @@ class Copies:
 
     def open(self, shelf: Shelf[Manifest], key: str, name: str, digest: FileDigest) -> BinaryIO | None:
         """Call with no lock held. A file for which the directory has no room is served without being kept."""
-        if file := self._open_local(shelf, key, name, digest):
+        if file := self.open_local(shelf, key, name, digest):
             return file
         self._remote.objects.breaker.check()
         with self._store.locks.fetching(digest.sha256), ExitStack() as stack:
-            if file := self._open_local(shelf, key, name, digest):
+            if file := self.open_local(shelf, key, name, digest):
                 return file
             has_room = False
             with suppress(CacheFullError):
@@ -81,7 +81,7 @@ class Copies:
                 return str(damage)
         return None
 
-    def _open_local(self, shelf: Shelf[Manifest], key: str, name: str, digest: FileDigest) -> BinaryIO | None:
+    def open_local(self, shelf: Shelf[Manifest], key: str, name: str, digest: FileDigest) -> BinaryIO | None:
         path = self._store.layout.item(shelf.kind, key) / name
         try:
             return self._verifier.open(path, digest)

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import BinaryIO
 
-from trtcache.store import durable
 from trtcache.store.bucket.copies import Copies
 from trtcache.store.bucket.mirror import Mirror
 from trtcache.store.bucket.remote import Remote
 from trtcache.store.bucket.tables import BucketTables
-from trtcache.store.entries import INFO_MARK, Entries, keeps_engine
-from trtcache.store.layout import BUILD_LOG, info_name
+from trtcache.store.entries import Entries, keeps_engine
+from trtcache.store.layout import MANIFEST
 from trtcache.store.manifest import EngineManifest, FileDigest
 from trtcache.store.models import ModelManifest, SavedModels
 from trtcache.store.store import Store
@@ -17,7 +16,7 @@ from trtcache.store.store import Store
 
 class BucketEntries(Entries):
     def __init__(self, store: Store, remote: Remote, mirror: Mirror, copies: Copies, tables: BucketTables) -> None:
-        super().__init__(store.layout, store.spool)
+        super().__init__(store.layout, store.spool, store.damage)
         self._remote = remote
         self._shelf = remote.entries
         self._mirror = mirror
@@ -31,8 +30,20 @@ class BucketEntries(Entries):
             return super().manifest(key)
         return manifest
 
+    def _read_manifest(self, key: str) -> EngineManifest:
+        return self._read_manifest_file(key, MANIFEST)  # the bucket has the backup
+
+    def check_manifest_files(self, manifest: EngineManifest, *, dry_run: bool) -> str | None:
+        return None
+
+    def set_aside_manifest(self, key: str) -> EngineManifest | None:
+        return self._shelf.set_aside_manifest(key)
+
     def file_fault(self, manifest: EngineManifest, *, reread: bool = False) -> str | None:
         return self._copies.fault(self._shelf, manifest.plan.key, reread=reread)
+
+    def side_faults(self, manifest: EngineManifest) -> dict[str, str]:
+        return {}  # a fetch finds them, and takes them out of the manifest
 
     def open(self, manifest: EngineManifest, name: str) -> BinaryIO | None:
         return self._copies.open(self._shelf, manifest.plan.key, name, manifest.files[name])
@@ -51,14 +62,12 @@ class BucketEntries(Entries):
             self._copies.adopt(self._shelf, key, name, digest, folder / name)
         return True
 
-    def add_info(self, manifest: EngineManifest) -> EngineManifest | None:
-        key = manifest.plan.key
-        if (log := self._copies.fetch(self._shelf, key, BUILD_LOG, manifest.files[BUILD_LOG], keep=False)) is None:
-            return None
-        with log:
-            info = log.read().rpartition(b"\n" + INFO_MARK)[2]
-        durable.write_file(self._layout, self._layout.entry(key) / info_name(key), info)
-        return self._list_file(manifest, info_name(key), FileDigest.of_bytes(info))
+    def open_in_place(self, manifest: EngineManifest, name: str) -> BinaryIO | None:
+        where = self._shelf, manifest.plan.key, name, manifest.files[name]
+        return self._copies.open_local(*where) or self._copies.fetch(*where, keep=False)
+
+    def drop_file(self, manifest: EngineManifest, name: str) -> EngineManifest | None:
+        return self.manifest(manifest.plan.key)  # the fetch that failed has dropped it
 
     def _list_file(self, manifest: EngineManifest, name: str, digest: FileDigest) -> EngineManifest | None:
         key = manifest.plan.key
@@ -67,8 +76,7 @@ class BucketEntries(Entries):
                 if name in found.manifest.files:
                     break
                 self._shelf.send(key, self._layout.entry(key), {name: digest})
-                extended = found.manifest.model_copy(update={"files": found.manifest.files | {name: digest}})
-                self._shelf.replace(found, extended, {name: digest})
+                self._shelf.replace(found, found.manifest.with_file(name, digest), {name: digest})
         self._mirror.refresh(key)
         latest = super().manifest(key)
         return latest if latest and name in latest.files else None

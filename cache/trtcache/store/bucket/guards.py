@@ -7,6 +7,7 @@ only the object that it writes, so it cannot say "unless this key is pinned" or 
 
 import random
 import secrets
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,16 +25,23 @@ _WAIT_SECONDS = 10
 class Guards:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
+        self._held: set[tuple[int, str]] = set()
         self._stranded: dict[bytes, str] = {}  # this process's, which an outage may have left behind
 
     @contextmanager
     def holding(self, what: str) -> Iterator[None]:
+        """A thread that holds a guard may take it again."""
+        if (holder := (threading.get_ident(), what)) in self._held:
+            yield
+            return
         name, token = f"locks/{what}", secrets.token_hex(16).encode()
         self._objects.breaker.check()
         try:
             with self._objects.writing_until(self._take(name, token) + _WORK_SECONDS):
+                self._held.add(holder)
                 yield
         finally:
+            self._held.discard(holder)
             try:
                 self._release(name, token)
             except BucketDownError:

@@ -91,8 +91,13 @@ class _Mover:
         if (manifest := source.entries.manifest(key)) is None:
             return "its manifest cannot be read"
         first = shelf.find(key).manifest
-        if not (first and keeps_engine(first)) and manifest.calibration and self.table(manifest.calibration.key):
-            return "its calibration table is damaged, or is not the bucket's"
+        if (
+            not (first and keeps_engine(first))
+            and (use := manifest.calibration)
+            and not self._tier.tables.share(use.key)
+        ):
+            return "its calibration table is not the bucket's"
+        manifest = source.drop_damaged_files(key) or manifest
         if not all((source.layout.entry(key) / name).is_file() for name in manifest.files):
             return "one of its files is missing"
         with self._remote.announcing(key):
@@ -108,15 +113,17 @@ class _Mover:
     def alias(self, name: str) -> str | None:
         ours, theirs = self._source.aliases, self._tier.aliases
         ours.current(name)  # raises if it is damaged, as an older revision must not stand in
-        revisions = [it for number in reversed(ours.revisions(name)) if (it := ours.read(name, number))]
+        revisions = [
+            (number, it) for number in reversed(ours.revisions(name)) if (it := ours.sound_bytes(name, number))
+        ]
         with self._remote.guards.holding(REFERENCES):
             # The newest first, so that no node resolves an earlier one meanwhile.
-            is_ours = all(theirs.read(name, it) == ours.read(name, it) for it in theirs.revisions(name)[:1])
-            is_ours = is_ours and all(theirs.add_unchecked(name, newest) for newest in revisions[-1:])
+            is_ours = all((it, theirs.sound_bytes(name, it)) in revisions for it in theirs.revisions(name)[:1])
+            is_ours = is_ours and all(theirs.add_unchecked(name, *newest) for newest in revisions[-1:])
         if not is_ours:
             return "the bucket has an alias of this name, which stays"
         for revision in revisions[:-1]:
-            theirs.add_unchecked(name, revision)
+            theirs.add_unchecked(name, *revision)
         return None
 
     def model(self, key: str) -> str | None:

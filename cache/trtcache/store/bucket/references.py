@@ -1,13 +1,15 @@
 """Labels, pins and aliases. Each change is made in the bucket first."""
 
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from trtcache.aliases import Revision, alias_name
 from trtcache.errors import InvalidOptionsError, NotFoundError
-from trtcache.store.aliases import ALIAS_FILE, StoredAliases, StoredRevision
+from trtcache.store.aliases import ALIAS_FILE, ALIAS_FILES, StoredAliases, StoredRevision
 from trtcache.store.bucket.guards import REFERENCES
 from trtcache.store.bucket.mirror import Mirror, labels_name, pin_name
 from trtcache.store.bucket.remote import Remote
+from trtcache.store.damage import DamageLog
 from trtcache.store.entries import keeps_engine
 from trtcache.store.labels import LabelFile, Labels
 from trtcache.store.layout import Layout, checked_key, is_key
@@ -28,8 +30,8 @@ def merge_labels(remote: Remote, key: str, labels: dict[str, str], *, overwrite:
 
 
 class BucketLabels(Labels):
-    def __init__(self, layout: Layout, remote: Remote, mirror: Mirror) -> None:
-        super().__init__(layout)
+    def __init__(self, layout: Layout, damage: DamageLog, remote: Remote, mirror: Mirror) -> None:
+        super().__init__(layout, damage)
         self._remote = remote
         self._mirror = mirror
 
@@ -54,9 +56,7 @@ class BucketPins(Pins):
         return set(filter(is_key, (it.name.removeprefix("pins/") for it in self._remote.objects.list("pins/"))))
 
     def add(self, key: str) -> None:
-        with self._remote.guards.holding(REFERENCES), self._remote.announcing(checked_key(key)):
-            if not (self._layout.job(key).exists() or self._remote.entries.find(key).manifest):
-                raise _deleted(key)
+        with self._remote.announcing(checked_key(key)):
             self._remote.objects.put(pin_name(key), b"")
         self._mirror.refresh(key, {"pins"})
 
@@ -69,8 +69,8 @@ class BucketPins(Pins):
 class BucketAliases(StoredAliases):
     """Which revision is the newest is always asked of the bucket. A revision never changes, so each is read once."""
 
-    def __init__(self, layout: Layout, remote: Remote) -> None:
-        super().__init__(layout)
+    def __init__(self, layout: Layout, damage: DamageLog, remote: Remote) -> None:
+        super().__init__(layout, damage)
         self._remote = remote
         self._objects = remote.objects
         self._known: dict[tuple[str, int], Revision] = {}
@@ -81,44 +81,50 @@ class BucketAliases(StoredAliases):
     def revisions(self, name: str) -> list[int]:
         return sorted(self._numbers(f"{_folder(name)}/").get(name, ()), reverse=True)
 
-    def read(self, name: str, number: int) -> Revision | None:
+    def newest(self) -> dict[str, int]:
+        return {name: max(numbers) for name, numbers in self._numbers("aliases/").items()}
+
+    def read(self, name: str, number: int) -> Revision:
         if known := self._known.get((name, number)):
             return known
-        try:
-            stored = StoredRevision.load(self._objects.get(_name(name, number)) or b"")
-        except DamagedError:
-            return None
-        if (stored.name, stored.revision) != (name, number):
-            return None
-        if len(self._known) >= _MAX_REMEMBERED:
-            self._known.clear()
-        return self._known.setdefault((name, number), stored)
+        if not (revision := super().read(name, number)).damaged:
+            if len(self._known) >= _MAX_REMEMBERED:
+                self._known.clear()
+            self._known[name, number] = revision
+        return revision
 
     def add(self, name: str, revision: Revision) -> bool:
         with self._remote.guards.holding(REFERENCES):
             for key in revision.keys:
                 if not ((manifest := self._remote.entries.find(key).manifest) and keeps_engine(manifest)):
                     raise _deleted(key)
-            return self.add_unchecked(name, revision)
+            return self.add_unchecked(name, revision.revision, StoredRevision(name=name, **vars(revision)).dump())
 
-    def add_unchecked(self, name: str, revision: Revision) -> bool:
-        stored = StoredRevision.model_validate(vars(revision) | {"name": name})
-        return self._objects.put_if(_name(name, revision.revision), stored.dump(), None)
+    def add_unchecked(self, name: str, number: int, data: bytes) -> bool:
+        if is_first := self._objects.put_if(_name(name, number, ALIAS_FILE), data, None):
+            self._write_bytes(name, number, ALIAS_FILES[1], data)
+        return is_first
 
-    def by_key(self) -> dict[str, list[str]]:
-        names: dict[str, list[str]] = {}
-        for name, numbers in sorted(self._numbers("aliases/").items()):
-            for key in revision.keys if (revision := self.read(name, max(numbers))) else ():
-                names.setdefault(key, []).append(name)
-        return names
+    def _parse(self, name: str, number: int, file: str) -> StoredRevision:
+        return StoredRevision.load(self._read_bytes(name, number, file) or b"")
 
-    def _numbers(self, prefix: str) -> dict[str, list[int]]:
-        numbers: dict[str, list[int]] = {}
+    def _read_bytes(self, name: str, number: int, file: str) -> bytes | None:
+        return self._objects.get(_name(name, number, file))
+
+    def _write_bytes(self, name: str, number: int, file: str, data: bytes) -> None:
+        self._objects.put(_name(name, number, file), data)
+
+    def _written_at(self, name: str, number: int) -> datetime:
+        times = [it.modified for it in self._objects.list(f"{_folder(name)}/{number}/")]
+        return datetime.fromtimestamp(max(times, default=self._objects.now()), UTC)
+
+    def _numbers(self, prefix: str) -> dict[str, set[int]]:
+        numbers: dict[str, set[int]] = {}
         for it in self._objects.list(prefix):
             match it.name.split("/"):
-                case [_, folder, number, file] if file == ALIAS_FILE and number.isascii() and number.isdigit():
+                case [_, folder, number, file] if file in ALIAS_FILES and number.isascii() and number.isdigit():
                     with suppress(InvalidOptionsError):
-                        numbers.setdefault(alias_name(folder.replace("@", ":")), []).append(int(number))
+                        numbers.setdefault(alias_name(folder.replace("@", ":")), set()).add(int(number))
         return numbers
 
 
@@ -126,8 +132,8 @@ def _folder(name: str) -> str:
     return f"aliases/{alias_name(name).replace(':', '@')}"
 
 
-def _name(name: str, number: int) -> str:
-    return f"{_folder(name)}/{number}/{ALIAS_FILE}"
+def _name(name: str, number: int, file: str) -> str:
+    return f"{_folder(name)}/{number}/{file}"
 
 
 def _deleted(key: str) -> NotFoundError:

@@ -1,11 +1,11 @@
 """A cache directory as the read-through tier of a bucket."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from trtcache.errors import CacheFullError, InUseError, TrtcacheError, listed
+from trtcache.errors import CacheFullError, InUseError, TrtcacheError
 from trtcache.store import durable
 from trtcache.store.bucket.binding import check_binding
 from trtcache.store.bucket.blobs import BucketBlobs
@@ -24,6 +24,7 @@ from trtcache.store.jobs import Job
 from trtcache.store.layout import Kind, checked_key
 from trtcache.store.manifest import EngineManifest, FileDigest
 from trtcache.store.outage import BucketDownError
+from trtcache.store.protection import Protection
 from trtcache.store.removal import Removal
 from trtcache.store.states import State, state_of
 from trtcache.store.store import Store
@@ -58,9 +59,9 @@ class BucketStore(Store):
         self.blobs = BucketBlobs(self, remote)
         self.statistics = BucketStatistics(self, remote)
         self.summaries = BucketSummaries(self, remote)
-        self.labels = BucketLabels(self.layout, remote, mirror)
+        self.labels = BucketLabels(self.layout, self.damage, remote, mirror)
         self.pins = BucketPins(self.layout, remote, mirror)
-        self.aliases = BucketAliases(self.layout, remote)
+        self.aliases = BucketAliases(self.layout, self.damage, remote)
         self.usage.on_use = remote.uses.note
 
     def open(self) -> None:
@@ -80,19 +81,7 @@ class BucketStore(Store):
 
     def whole_entry(self, key: str) -> EngineManifest | None:
         """The bucket's entries are whole. Each file is checked when it is opened."""
-        manifest = self.entries.manifest(key)
-        if manifest is None or manifest.calibration is None or self.tables.get(manifest.calibration.key):
-            return manifest
-        with self.remote.announcing(key), self.remote.guards.holding(key):
-            found = self.remote.entries.find(key)
-            if (
-                found.manifest == manifest
-                and found.data
-                and not self.remote.tables.find(manifest.calibration.key).manifest
-            ):
-                self.remote.entries.set_aside(key, found.data, "its calibration table is missing or damaged")
-        self.look_again(key)
-        return None
+        return self.entries.manifest(key)
 
     def entry_fault(self, key: str, *, reread: bool = False) -> str | None:
         """Of this node's copy."""
@@ -105,8 +94,17 @@ class BucketStore(Store):
         super().set_aside(key, fault)
         self.look_again(key)
 
-    def kept_keys(self) -> set[str]:
-        return set()  # the bucket keeps them
+    def protection(self) -> Protection:
+        return Protection(self.pins.in_bucket(), self.aliases, self.entries.manifest, self.entries.set_aside_manifest)
+
+    def eviction_protection(self) -> Protection | None:
+        return None  # eviction takes only this node's copies
+
+    @contextmanager
+    def holding_references(self) -> Iterator[None]:
+        self.protection()  # reading the aliases that are new to this node is too slow to be done under a guard
+        with self.locks.space(), self.remote.guards.holding(REFERENCES):
+            yield
 
     def evict(self, kind: Kind, key: str) -> bool:
         if kind in self.mirrored:
@@ -124,9 +122,9 @@ class BucketStore(Store):
     def remove_from_bucket(self, key: str, may_go: Callable[[], bool] = lambda: True) -> bool:
         """Raises InUseError if any node has pinned the key or named it in an alias."""
         remote = self.remote
-        self.references()  # it reads each alias that is new to this node, which is too slow to be done under a guard
+        self.protection()  # it reads each alias that is new to this node, which is too slow to be done under a guard
         with remote.announcing(checked_key(key)), remote.guards.holding(REFERENCES), remote.guards.holding(key):
-            if reason := self.references().get(key):
+            if reason := self.protection().reason(key):
                 raise InUseError(f"The engine {key} {reason}.")
             if not may_go():
                 return False
@@ -136,16 +134,6 @@ class BucketStore(Store):
             self.spool.discard_everywhere(key)
         self.look_again(key)
         return had_entry
-
-    def references(self) -> dict[str, str]:
-        """The keys that must stay in the bucket, each with the reason."""
-        pins = self.pins.in_bucket()
-        aliased = self.aliases.by_key().items()
-        reasons = {key: f"is in the alias {listed(names)}. Move or delete that first" for key, names in aliased}
-        for whole in filter(None, map(self.entries.manifest, pins)):
-            reason = f"is a part of {whole.plan.key}, which is pinned. Unpin that first"
-            reasons |= dict.fromkeys(whole.part_keys, reason)
-        return reasons | {key: f"is pinned. Unpin it first: DELETE /engines/{key}/pin" for key in pins}
 
     def fetch_inputs(self, job: Job) -> None:
         key = job.plan.key

@@ -11,7 +11,7 @@ from trtcache.store.tables import Table, Tables
 
 class BucketTables(Tables):
     def __init__(self, store: Store, remote: Remote) -> None:
-        super().__init__(store.layout, store.locks, store.inventory.refresh)
+        super().__init__(store.layout, store.locks, store.inventory.refresh, store.damage)
         self._remote = remote
         self._shelf = remote.tables
 
@@ -45,8 +45,6 @@ class BucketTables(Tables):
                 f"Another node made the calibration table {key} at the same time, with other scales, and was first. "
                 "Repeat the request to build with those."
             )
-        if self.get(key) is None:
-            raise UnavailableError(f"The calibration table {key} was lost during the build. Repeat the request.")
 
     def _fetch(self, key: str) -> Table | None:
         found = self._shelf.find(key)

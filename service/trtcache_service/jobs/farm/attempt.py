@@ -14,6 +14,7 @@ from trtcache_service import logs
 from trtcache_service.jobs.farm.farm import Farm
 from trtcache_service.jobs.farm.workflows import job_error
 from trtcache_service.jobs.interface import Runner
+from trtcache_service.jobs.queueing import new_job
 
 _Result = TypeVar("_Result")
 
@@ -114,7 +115,7 @@ class Attempt:
     def _enqueue(self) -> None:
         assert self.job is not None
         with self._store.locks.space(), self._store.locks.changing(self._key):
-            self._runner.enqueue(self.job.request, self.job.plan, {}, self.job.miss)
+            self._runner.enqueue(new_job(self.job.request, self.job.plan, {}, self.job.miss))
 
     def _cancel_here(self) -> None:
         with self._store.locks.changing(self._key):

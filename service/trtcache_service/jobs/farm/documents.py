@@ -32,9 +32,7 @@ class Documents:
         for name in names:
             with suppress(DamagedError):
                 jobs.append(Job.load(self._objects.get(_path(key, name)) or b""))
-        if not jobs:
-            return None
-        return jobs[0].model_copy(update={"request": reduce(join, (job.request for job in jobs))})
+        return reduce(join, jobs) if jobs else None
 
     def has_any(self, key: str, names: Iterable[str]) -> bool:
         return any(self._objects.head(_path(key, name)) for name in names)

@@ -35,11 +35,12 @@ class Farm:
     def submit(self, job: Job, built_for: Target | None = None) -> tuple[Run, Job]:
         """Start the key's workflow, or join it. Once this returns, the job is run whatever becomes of this process."""
         key, includes = job.plan.key, []
+        job = job.model_copy(update={"new_blobs": {}})  # they are one node's files
         run = self.run(key)
         if run and run.is_active and (running := self.documents.job(key, run.documents)):
-            if (joined := join(running.request, job.request)) == running.request:
+            if (joined := join(running, job)) == running:
                 return run, running
-            job, includes = running.model_copy(update={"request": joined}), run.documents
+            job, includes = joined, run.documents
         table = table_plan(job.plan)
         order = Order(
             needs=self.roster.needs(job.request, job.plan, built_for),

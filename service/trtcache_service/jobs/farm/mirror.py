@@ -65,7 +65,8 @@ class Mirror:
             jobs.remove(key)
             copy = jobs.create(job.model_copy(update=changes), in_place_of=None)
         # The workflow may not yet have taken in a request that this node has sent it.
-        changes["request"] = join(copy.request, job.request)
+        joined = join(copy, job)
+        changes |= {"request": joined.request, "asked_for": joined.asked_for}
         if any(getattr(copy, name) != value for name, value in changes.items()):
             copy = jobs.update(copy, **changes)
         last = self.last_run(key)

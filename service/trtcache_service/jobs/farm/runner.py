@@ -12,9 +12,6 @@ from pathlib import Path
 from temporalio.service import RPCError
 
 from trtcache.errors import UnavailableError
-from trtcache.explain import Miss
-from trtcache.plans import Plan
-from trtcache.request import BuildRequest
 from trtcache.store import durable
 from trtcache.store.entries import keeps_engine
 from trtcache.store.jobs import Job
@@ -26,7 +23,7 @@ from trtcache_service.jobs.farm.roster import REFRESH_SECONDS
 from trtcache_service.jobs.farm.runs import await_end
 from trtcache_service.jobs.farm.tables import table_plan
 from trtcache_service.jobs.interface import Chores
-from trtcache_service.jobs.queueing import new_job, require_room
+from trtcache_service.jobs.queueing import require_room
 
 _POLLED_SECONDS = 0.1  # so that all who poll one job share a call to Temporal
 _WATCHED_SECONDS = HEARTBEAT.total_seconds()  # where a job's end is told, nothing else changes sooner
@@ -96,9 +93,9 @@ class FarmRunner:
             self._sweep(thorough=False)
             require_room(key, {job.plan.key for job in self._store.jobs.all() if job.is_active}, limit)
 
-    def enqueue(self, request: BuildRequest, plan: Plan, new_blobs: dict[str, int], miss: Miss | None = None) -> Job:
+    def enqueue(self, new: Job) -> Job:
         asked_at = time.monotonic()
-        return self._mirror.put(*self._farm.submit(new_job(request, plan, {}, miss)), asked_at)
+        return self._mirror.put(*self._farm.submit(new), asked_at)
 
     def cancel(self, job: Job) -> None:
         self._farm.terminate(job.plan.key, job.id)

@@ -1,4 +1,4 @@
-// What can be done with an engine: download, pin, name and delete.
+// What can be done with an engine: download, pin, name, cancel and delete.
 
 import { request } from "../service/api.js";
 import { downloadButton } from "../service/download.js";
@@ -19,12 +19,15 @@ export function actions(record, aliases, outlet, page) {
     await request(`${links.self}/pin`, { method: record.pinned ? "DELETE" : "PUT" });
     page.reload();
   });
-  const remove = action(isActive(record) ? "Cancel build" : "Delete", outlet, async () => {
-    if (!confirm(isActive(record) ? "Cancel this build for all who wait for it?" : `Delete ${shortKey(key)}?`)) return;
+  const cancel = action("Cancel build", outlet, async () => {
+    if (!confirm("Cancel this build for all who wait for it?")) return;
+    await request(`${links.self}/cancel`, { method: "POST" });
+    page.reload();
+  });
+  const remove = action("Delete", outlet, async () => {
+    if (!confirm(`Delete ${shortKey(key)}?`)) return;
     await request(links.self, { method: "DELETE" });
-    // A model in parts is removed, and leaves no cancelled job to show.
-    if (isActive(record) && !record.parts) page.reload();
-    else location.hash = "#/";
+    location.hash = "#/";
   });
   const name = action("Alias…", outlet, () =>
     fill(outlet, aliasForm(record, aliases, page))
@@ -43,7 +46,7 @@ export function actions(record, aliases, outlet, page) {
     download("Its external data", links.model_data, "model.onnx.data"),
     isKept && record.engine && name,
     (isKept || isActive(record) || record.pinned) && pin,
-    remove,
+    isActive(record) ? cancel : remove,
   );
 }
 

@@ -18,7 +18,7 @@ export function summarySection(record, info) {
     ["Graph", sameGraph],
     engine && ["SHA-256", whole(engine.sha256)],
     ["Loads in", `${library(target)} on ${target.platform}${target.cuda ? `, CUDA ${target.cuda}` : ""}`],
-    ["GPUs", hardware(target) + (target.sm_count ? `, ${target.sm_count} SMs` : "")],
+    ["GPUs", hardware(record) + (target.sm_count ? `, ${target.sm_count} SMs` : "")],
     engine && [
       "Size",
       [bytes(engine.size), !engine.kept && " · not kept: it can be downloaded for ten minutes after the build"],

@@ -90,7 +90,7 @@ export function optionFields(targets, onChange) {
 
 // Classic TensorRT builds for a GPU that is there; TensorRT-RTX for any of its compute capabilities.
 function targetChoice(targets) {
-  const name = (it) => `${library(it)} on ${it.platform}${it.gpu ? `, ${hardware(it)}` : ""}`;
+  const name = (it) => `${library(it)} on ${it.platform}${it.gpu ? `, ${hardware({ target: it })}` : ""}`;
   const which = select(
     { onchange: offer },
     targets.map((it, index) => [String(index), name(it)]),

@@ -57,9 +57,12 @@ export function library({ backend, version }) {
   return `${backend === "tensorrt-rtx" ? "TensorRT-RTX" : "TensorRT"} ${version}`;
 }
 
-export function hardware(target) {
-  const capabilities = target.compute_capability.map((it) => `sm_${it.replace(".", "")}`).join(" ");
-  return [target.gpu, capabilities, target.hardware_compatibility].filter(Boolean).join(", ") || "default GPUs";
+// For a record, or an engine of an alias.
+export function hardware({ target, min_compute_capability: lowest }) {
+  const named = (capability) => `sm_${capability.replace(".", "")}`;
+  const capabilities = target.compute_capability.map(named).join(" ");
+  const gpus = [target.gpu, capabilities, target.hardware_compatibility].filter(Boolean).join(", ") || "default GPUs";
+  return lowest && !capabilities ? `${gpus} from ${named(lowest)}` : gpus;
 }
 
 export function precisionOf(record) {

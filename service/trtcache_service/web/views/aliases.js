@@ -64,12 +64,18 @@ export async function aliasesView(page) {
 }
 
 const keysOf = ({ engines }) => engines.map(({ key }) => key).join(" ");
-const engineLine = ({ key, target }) =>
-  h("div", keyLink(key), ` ${library(target)}`, h("span.muted", ` · ${hardware(target)} · ${target.platform}`));
+const engineLine = (engine) =>
+  h(
+    "div",
+    keyLink(engine.key),
+    ` ${library(engine.target)}`,
+    h("span.muted", ` · ${hardware(engine)} · ${engine.target.platform}`),
+  );
 
 const ENGINES = {
   title: "Engines",
-  cell: ({ engines }) => (engines.length ? engines.map(engineLine) : h("span.muted", "deleted")),
+  cell: ({ engines, damaged }) =>
+    engines.length ? engines.map(engineLine) : h("span.muted", damaged ? "damaged: set it again" : "deleted"),
   kind: "name",
 };
 const REVISION = { title: "Revision", cell: ({ revision }) => revision, kind: "number" };

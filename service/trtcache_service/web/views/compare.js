@@ -25,7 +25,7 @@ const FACTS = {
   Status: (it) => it.status,
   Precision: precisionOf,
   "Loads in": ({ target }) => `${library(target)} on ${target.platform}`,
-  GPUs: ({ target }) => hardware(target),
+  GPUs: hardware,
   Graph: (it) => shortKey(it.graph_hash),
   Profiles: (it) => (it.key_parts.options?.profiles ?? []).map(profileText).join("\n") || NONE,
   Size: ({ engine, parts }) => (parts ? counted(parts.length, "part") : bytes(engine?.size)),

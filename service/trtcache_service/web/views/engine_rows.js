@@ -16,7 +16,7 @@ export function engineTable() {
     { title: "Model", cell: name, kind: "name" },
     { title: "Status", cell: ({ record }) => statusBadge(record) },
     { title: "Precision", cell: ({ record }) => precisionBadge(record) },
-    { title: "Target", cell: ({ record }) => target(record.target), kind: "wide-only" },
+    { title: "Target", cell: ({ record }) => target(record), kind: "wide-only" },
     { title: "Size", cell: ({ record }) => size(record), kind: "number wide-only" },
     { title: "Cosine", cell: ({ record }) => accuracy(record.accuracy), kind: "number wide-only" },
     { title: "Build", cell: ({ record }) => duration(record.build_seconds), kind: "number wide-only" },
@@ -85,8 +85,9 @@ function name({ record, aliases }) {
   );
 }
 
-function target(it) {
-  return h("span", { title: it.platform }, library(it), h("span.muted", ` · ${hardware(it)}`));
+function target(record) {
+  const { platform } = record.target;
+  return h("span", { title: platform }, library(record.target), h("span.muted", ` · ${hardware(record)}`));
 }
 
 function size({ engine, parts }) {

@@ -13,7 +13,7 @@ import { statTiles } from "./stats.js";
 const PAGE_SIZE = 50;
 const TYPING_PAUSE_MS = 200;
 const STATUSES = ["ready", "building", "queued", "failed", "cancelled", "absent"];
-const PRECISIONS = ["fp32", "fp16", "bf16", "int8"];
+const PRECISIONS = ["fp32", "fp16", "bf16", "int8", "fp8", "int4", "fp4"];
 
 const newerCursors = new Map(); // cursors lead only to older pages, so the way back is remembered
 

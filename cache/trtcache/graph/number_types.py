@@ -1,0 +1,42 @@
+"""Finding the number types in a model that not every GPU has, such as FP8."""
+
+from collections.abc import Iterator
+
+from onnx import AttributeProto, GraphProto
+
+from trtcache.graph.live import LiveGraph
+from trtcache.graph.model import Model, function_defaults
+from trtcache.precisions import NUMBER_TYPES, in_table_order
+
+_BY_ONNX_TYPE = {it.onnx_type: it.name for it in NUMBER_TYPES.values()}
+_TYPE_ATTRIBUTES = frozenset(("to", "dtype", "output_dtype", "output_datatype", "scale_type", "precision"))
+# TensorRT's own operators have their type in their name, and often nowhere else.
+_BY_OPERATOR_PREFIX = {"TRT_FP8": "fp8", "TRT_MXFP8": "fp8", "TRT_INT4": "int4", "TRT_FP4": "fp4"}
+
+
+def number_types(model: Model) -> tuple[str, ...]:
+    """Only nodes and weights that the outputs depend on count, in subgraphs and functions too."""
+    found = {_BY_ONNX_TYPE.get(tensor.data_type) for tensor in model.tensors()}
+    graphs = [graph for body in model.bodies for graph in body.graph.walk()]
+    attributes = [it for body in model.bodies for it in function_defaults(body)]
+    attributes += [it for graph in graphs for node in graph.nodes for it in node.attributes]
+    found.update(map(_BY_ONNX_TYPE.get, _attribute_types(attributes)))
+    found.update(map(_BY_ONNX_TYPE.get, _input_types(model.main.graph)))
+    for operator in {node.proto.op_type for graph in graphs for node in graph.nodes}:
+        found.update(name for prefix, name in _BY_OPERATOR_PREFIX.items() if operator.startswith(prefix))
+    return in_table_order(found)
+
+
+def _attribute_types(attributes: list[AttributeProto]) -> list[int]:
+    """A function can take a type from its caller under any name, so those names are followed too."""
+    names = set(_TYPE_ATTRIBUTES)
+    references = [it for it in attributes if it.ref_attr_name]
+    while passed := {it.ref_attr_name for it in references if it.name in names} - names:
+        names |= passed
+    return [it.i for it in attributes if it.name in names]
+
+
+def _input_types(graph: LiveGraph) -> Iterator[int]:
+    assert isinstance(graph.proto, GraphProto)
+    inputs = set(graph.inputs)
+    return (value.type.tensor_type.elem_type for value in graph.proto.input if value.name in inputs)
