@@ -28,7 +28,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: api
-          image: trtcache-api:0.1.0
+          image: trtcache-api:0.2.0
           args: [serve, --signed-urls, --tokens-file=/etc/trtcache/tokens]
           envFrom: [{configMapRef: {name: trtcache}}, {secretRef: {name: trtcache-bucket}}]
           ports: [{containerPort: 8000}]
@@ -59,7 +59,7 @@ spec:
           securityContext: {runAsNonRoot: true, fsGroup: 10001}
           containers:
             - name: prune
-              image: trtcache-api:0.1.0
+              image: trtcache-api:0.2.0
               args: [prune, --unused-for=90d]
               envFrom: [{configMapRef: {name: trtcache}}, {secretRef: {name: trtcache-bucket}}]
               securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

@@ -14,7 +14,7 @@ spec:
       securityContext: {fsGroup: 10001}
       initContainers:
         - name: pull
-          image: trtcache-gpu:0.1.0  # with the TensorRT version of the server below, as it asks for its own
+          image: trtcache-gpu:0.2.0  # with the TensorRT version of the server below, as it asks for its own
           args: [pull, "detector:prod", --output=/engines/detector.engine]
           env:
             - {name: TRTCACHE_SERVER, value: "http://trtcache:8000"}

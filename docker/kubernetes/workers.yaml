@@ -15,7 +15,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: worker
-          image: trtcache-gpu:0.1.0
+          image: trtcache-gpu:0.2.0
           args: [worker, --no-calibrate, --max-builds=1]
           env: [{name: TRTCACHE_DRAIN_TIMEOUT, value: "600"}]
           envFrom: [{configMapRef: {name: trtcache}}, {secretRef: {name: trtcache-bucket}}]
@@ -38,7 +38,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: worker
-          image: trtcache-api:0.1.0
+          image: trtcache-api:0.2.0
           args: [worker, --no-build]
           envFrom: [{configMapRef: {name: trtcache}}, {secretRef: {name: trtcache-bucket}}]
           readinessProbe: {httpGet: {path: /readyz, port: 8000}}

@@ -173,6 +173,7 @@ def test_cancelling_a_build_that_has_just_ended_keeps_its_engine(tab, server, pa
         lambda it: it.fulfill(json=stale) if it.request.method == "GET" else it.continue_(),
     )
     tab.page.route("**/events", lambda it: it.fulfill(body=""))
+    tab.expected_statuses.add(409)
     tab.open_engine(stale)
     tab.press("Cancel build")
     expect(tab.role("alert")).to_contain_text("nothing to cancel")
