@@ -88,6 +88,10 @@ class Device:
             raise _no_answer(error) from None
         self.stream: int = self._stream.handle
 
+    def free_memory(self) -> int:
+        with self._errors():
+            return int(self._cuda.mem_get_info()[0])
+
     def allocate(self, size: int) -> Any:
         """`int()` of the result is its address. It is freed with its last reference."""
         with self._errors():

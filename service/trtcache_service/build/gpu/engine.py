@@ -17,6 +17,8 @@ from trtcache_service.build.tensorrt.builder import BuiltEngine, parser_argument
 from trtcache_service.build.tensorrt.callbacks import implement
 from trtcache_service.build.tensorrt.io_tensors import as_loaded
 
+_WEIGHTS_SHARE = 0.75  # of the memory that the context leaves free; the rest is for the inputs and outputs
+
 
 class LoadedEngine:
     def __init__(self, backend: Backend, built: BuiltEngine, options: BuilderOptions, model: ir.Model) -> None:
@@ -40,8 +42,9 @@ class LoadedEngine:
             source = trt.OnnxParserRefitter(refitter, backend.logger)
             is_read = source.refit_from_bytes(*parser_arguments(model, backend.layout.root))
             self._expect(is_read and refitter.refit_cuda_engine(), "cannot be refitted with its own weights")
+        self.warnings: list[str] = []
         if options.weight_streaming and engine.streamable_weights_size:  # it may not fit the GPU otherwise
-            engine.weight_streaming_budget_v2 = engine.get_weight_streaming_automatic_budget()
+            self._set_weight_budget()
         self._context = engine.create_execution_context()
         self._expect(self._context is not None, "gets no execution context")
 
@@ -80,7 +83,10 @@ class LoadedEngine:
         self._backend.logger.clear()
         self._memory.clear()
         if profile != self._profile:
-            self._expect(context.set_optimization_profile_async(profile, self.device.stream), "refuses its profile")
+            try:
+                context.set_optimization_profile_async(profile, self.device.stream)
+            except RuntimeError:  # The binding raises this where the C++ call returns false.
+                raise failures.load_error(f"refuses profile {profile}", self._backend.logger.errors) from None
             self.device.synchronize()
             self._profile = profile
         for model_name, name in self._built.input_names.items():
@@ -97,6 +103,23 @@ class LoadedEngine:
         if self._allocator.error:
             raise self._allocator.error
         self._expect(succeeded, "does not run")
+
+    def _set_weight_budget(self) -> None:
+        """Keep as many weights on the GPU as fit.
+
+        TensorRT's automatic budget is of no use, because the Python binding returns it as 32 bits, so that 2 GiB or
+        more wraps. The binding also hides whether a budget was accepted, so each one is read back.
+        """
+        engine = self._engine
+        engine.weight_streaming_budget_v2 = 0  # The context's size now includes the most scratch memory for streaming.
+        self._expect(engine.weight_streaming_budget_v2 == 0, "takes no weight streaming budget")
+        spare = max(self.device.free_memory() - engine.device_memory_size_v2, 0)
+        engine.weight_streaming_budget_v2 = budget = min(int(spare * _WEIGHTS_SHARE), engine.streamable_weights_size)
+        if engine.weight_streaming_budget_v2 != budget:
+            self.warnings.append(
+                f"The engine was timed with all its weights streamed, because TensorRT refused to keep {budget >> 20} "
+                "MiB of them on the GPU. The build log has its reason."
+            )
 
     def _bind_input(self, name: str, array: Array) -> None:
         if -1 in tuple(self._engine.get_tensor_shape(name)):

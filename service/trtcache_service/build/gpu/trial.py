@@ -39,7 +39,7 @@ class Trial:
         self._profiles = plan.profiles or [{}]
         self._session: Session | None = None
         self._outputs: list[str] = []
-        self.warnings: list[str] = []
+        self.warnings = list(engine.warnings)
 
     def run(self, dataset: Dataset | None) -> GpuAccuracy:
         """Limits apply to `dataset`. Without one, random inputs give a hint and fail nothing."""

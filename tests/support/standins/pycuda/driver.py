@@ -130,6 +130,11 @@ class DeviceAllocation:
         return self._address
 
 
+def mem_get_info():
+    """The free and the total bytes of the current GPU."""
+    return current_gpu().get("free_gib", 23) << 30, 24 << 30
+
+
 def mem_alloc(size):
     current_gpu()
     if size == 0:

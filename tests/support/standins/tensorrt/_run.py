@@ -12,6 +12,8 @@ import tensorrt_rtx as rtx
 from tensorrt._strict import FAULT, MACHINE, VERSION, Strict, current_gpu, log_error
 
 _TYPES = {"Float": "FLOAT", "Half": "HALF", "Int32": "INT32", "Int64": "INT64", "Bool": "BOOL", "UInt8": "UINT8"}
+# Every engine that streams its weights claims to be larger than the GPU.
+_WEIGHT_BYTES, _ACTIVATION_BYTES, _STREAMING_SCRATCH_BYTES = 40 << 30, 5 << 30, 3 << 30
 
 
 def session(model, folder):
@@ -21,6 +23,12 @@ def session(model, folder):
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     return onnxruntime.InferenceSession(model, options)
+
+
+def _free_memory():
+    from pycuda import driver
+
+    return driver.mem_get_info()[0]
 
 
 def _places(form, shape):
@@ -101,7 +109,7 @@ class EngineInspector(Strict):
 
 
 class ICudaEngine(Strict):
-    streamable_weights_size = weight_streaming_budget_v2 = 1000
+    streamable_weights_size = property(lambda self: _WEIGHT_BYTES if "WEIGHT_STREAMING" in self._plan["flags"] else 0)
 
     def __init__(self, plan, logger):
         from trtcache_service.build.layer_log import parse_layer_log
@@ -110,6 +118,7 @@ class ICudaEngine(Strict):
         self._model = plan["model"] and base64.b64decode(plan["model"])
         self._layers, tensors = parse_layer_log(plan["layers"])
         self._tensors = {tensor["Name"]: tensor for tensor in tensors}
+        self._budget = self.streamable_weights_size
 
     @property
     def num_io_tensors(self):
@@ -142,14 +151,32 @@ class ICudaEngine(Strict):
         return getattr(rtx.TensorFormat, named[1] if named else "HWC")
 
     def get_weight_streaming_automatic_budget(self):
+        """NVIDIA's binding returns this as an int32_t, so it wraps."""
         assert "WEIGHT_STREAMING" in self._plan["flags"]
-        return 10
+        return ctypes.c_int32(_free_memory() - _ACTIVATION_BYTES - _STREAMING_SCRATCH_BYTES).value
+
+    @property
+    def weight_streaming_budget_v2(self):
+        return self._budget
+
+    @weight_streaming_budget_v2.setter
+    def weight_streaming_budget_v2(self, budget):
+        """The binding drops the setter's result, so a refusal shows only in the log and in the value read back."""
+        if budget < 0 or FAULT == "no budget" or (FAULT == "only an empty budget" and budget):
+            log_error(self._logger, "ICudaEngine::setWeightStreamingBudgetV2: Error Code 3: API Usage Error")
+        else:
+            self._budget = min(budget, self.streamable_weights_size)
+            self._logger.log(self._logger.INFO, f"The stand-in keeps {self._budget >> 20} MiB of weights on the GPU.")
+
+    @property
+    def device_memory_size_v2(self):
+        return _ACTIVATION_BYTES + _STREAMING_SCRATCH_BYTES * (self._budget < self.streamable_weights_size)
 
     def create_engine_inspector(self):
         return EngineInspector(self)
 
     def create_execution_context(self):
-        if "WEIGHT_STREAMING" in self._plan["flags"] and self.weight_streaming_budget_v2 > 10:
+        if self._budget and self._budget + self.device_memory_size_v2 > _free_memory():
             return log_error(self._logger, "Error Code 2: OutOfMemory (the weights do not fit)")
         return IExecutionContext(self)
 
@@ -163,6 +190,9 @@ class IExecutionContext(Strict):
         self._shapes, self._addresses, self._allocators = {}, {}, {}
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
+        if FAULT == "refused profile":  # The binding raises where the C++ call returns false.
+            log_error(self._engine._logger, "IExecutionContext::setOptimizationProfileAsync: Error Code 3")
+            raise RuntimeError("Error in set optimization profile async.")
         self._profile, self._shapes = profile_index, {}
         return True
 
