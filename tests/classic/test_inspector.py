@@ -71,3 +71,42 @@ def test_the_log_of_tensorrt_10(ending):
         ("copy", "", "Half"),
         ("a + b", "[ONNX Layer: a]", "Half"),
     ]
+
+
+@pytest.mark.parametrize("form", ["{} ({}[{}])", "{}[{}({})]"], ids=["TensorRT 10", "TensorRT 8"])
+def test_the_older_log_has_a_summary_of_each_layer(form):
+    x, mask, y = form.format("x", "Int8", "-7,3"), form.format("a, b -> [c]", "Bool", ""), form.format("y", "Half", "4")
+    lines = [
+        "Engine Layer Information:",
+        f"Layer(Constant): w + (Unnamed Layer* 1) [Shuffle], Tactic: 0,  -> {y}",
+        f"Layer(CaskConvolution): conv + re\nlu, Tactic: 0x3e8, {x}, {mask} -> {y}, {y}",
+        f"Layer(Assertion): check, Tactic: 0x0, {mask} -> ",
+    ]
+    (constant, conv, check), io_tensors = read_build_log("\n".join(lines) + "\n")
+    assert (constant["Name"], constant["Inputs"], io_tensors) == ("w + (Unnamed Layer* 1) [Shuffle]", [], None)
+    assert conv == {
+        "Name": "conv + re\nlu",
+        "LayerType": "CaskConvolution",
+        "Inputs": [
+            {"Name": "x", "Dimensions": [-1, 3], "Datatype": "Int8"},
+            {"Name": "a, b -> [c]", "Dimensions": [], "Datatype": "Bool"},
+        ],
+        "Outputs": [{"Name": "y", "Dimensions": [4], "Datatype": "Half"}] * 2,
+        "TacticName": "",
+        "TacticValue": "0x3e8",
+        "Metadata": "",
+    }
+    assert (len(check["Inputs"]), check["Outputs"]) == (1, [])
+
+
+def test_detailed_layers_are_read_under_the_older_heading_too():
+    line = "Name: a, LayerType: NoOp, Inputs: [], Outputs: [], StreamId: 0, Metadata: "
+    assert read_build_log(f"Engine Layer Information:\n{line}") == read_build_log(f"Layers:\n{line}")
+
+
+@pytest.mark.parametrize(
+    "line", ["Layer(A): a", "Layer(A): a, Tactic: 0, x -> y", "Layer(A): a, Tactic: 0, x (Half[1])"]
+)
+def test_a_summary_in_another_form_is_an_error(line):
+    with pytest.raises(ValueError, match="unexpected text"):
+        read_build_log(f"Engine Layer Information:\n{line}")

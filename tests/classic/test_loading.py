@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support import models
-from tests.support.machine import L4
+from tests.support.machine import L4, OLDEST
 from tests.support.server import problem
 
 STREAMING = {"builder": {"weight_streaming": True}}
@@ -39,3 +39,11 @@ def test_a_profile_that_tensorrt_refuses_fails_the_build_with_its_reason(classic
     profiles = [{"x": {"min": [1, 32], "max": [size, 32]}} for size in (4, 16)]
     detail = problem(classic.post(models.dense("batch"), {"profiles": profiles}), 422, "build_failed")
     assert "refuses profile 1: IExecutionContext::setOptimizationProfileAsync" in detail
+
+
+def test_the_layers_come_from_an_older_log_where_the_inspector_cannot_be_read(classic, machine):
+    machine.become(OLDEST, fault="broken inspector")
+    record = classic.build(models.conv(), {"precision": "int8"}, calibration_data=models.images())
+    info = classic.get(record, "info").json()
+    assert (info["trtcache"]["source"], info["trtcache"]["layers_by_precision"]["Int8"]) == ("build_log", 2)
+    assert not [warning for warning in record["warnings"] if "lists no layers" in warning]

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from trtcache_service.build.layer_log import parse_layer_log
+from trtcache_service.build.layer_log import HEADINGS, parse_layer_log, parse_layer_summaries
 
 Members = dict[str, Any]
 
@@ -23,11 +23,14 @@ def read_inspector(text: str) -> tuple[list[Members], list[Members] | None]:
 
 
 def read_build_log(message: str) -> tuple[list[Members], list[Members] | None]:
-    """The same from the one-line form that a build logs."""
+    """The same from the message that a build logs, which begins with one of `HEADINGS`."""
+    message = next((message.removeprefix(it) for it in HEADINGS if message.startswith(it)), message).lstrip("\n")
+    if message.startswith("Layer("):
+        return list(map(_layer, parse_layer_summaries(message))), None
     if "\n\nI/O Tensors:\n" in message:
         return parse_layer_log(message)
     # TensorRT 10 has one field for format and type, and lists at most the names of the bindings.
-    text = re.split(r"\n+Bindings:\n", message)[0].rstrip("\n").replace(", Format/Datatype: ", ", Format: ")
+    text = message.partition("\nBindings:\n")[0].rstrip("\n").replace(", Format/Datatype: ", ", Format: ")
     layers, _ = parse_layer_log(text + _NO_IO_TENSORS)
     for layer in layers:
         for tensor in (*layer["Inputs"], *layer.get("Constants", ()), *layer["Outputs"]):

@@ -7,6 +7,9 @@ fields that must follow it do.
 import re
 from typing import Any
 
+# The first line of the message that lists the layers. Older releases of classic TensorRT write the second.
+HEADINGS = ("Layers:\n", "Engine Layer Information:\n")
+
 _LAYER = re.compile(r"Name: (.*?), LayerType: ([\w ]+)(?=, Inputs: \[(?:\]| \{ Name: ))", re.DOTALL)
 _TENSOR_LIST = re.compile(r", (Inputs|Constants|Outputs): \[")
 # Each try at the end of a name stops where the next would begin, so that no text is read twice.
@@ -26,6 +29,11 @@ _FIELD_START = re.compile(r"(?:^|, )(\w+): ")
 _READ_BY_PLACE = frozenset(("Name", "Inputs", "Outputs"))
 _INTEGERS = re.compile(r"\[(?:-?\d+(?:, ?-?\d+)*)?\]")
 
+_SUMMARY_START = re.compile(r"\n(?=Layer\([\w ]+\): )")
+_SUMMARY = re.compile(r"Layer\(([\w ]+)\): (.*?), Tactic: (-?\w+), ", re.DOTALL)
+# After a tensor's name, TensorRT 10 writes " (Half[1,3])" and earlier releases write "[Half(1,3)]".
+_SUMMARY_TENSOR = re.compile(r"(.*?)(?: \((\w+)\[([^][]*)\]\)|\[(\w+)\(([^][()]*)\)\])(?:, |(?= ->|\Z))", re.DOTALL)
+
 
 def parse_layer_log(message: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The layers and the I/O tensors. Raises ValueError where the text has another form."""
@@ -33,6 +41,31 @@ def parse_layer_log(message: str) -> tuple[list[dict[str, Any]], list[dict[str, 
     if not heading:
         raise ValueError("it lists no I/O tensors")
     return _layers(layers.lstrip("\n")), _io_tensors(f" Name: {rest}")
+
+
+def parse_layer_summaries(text: str) -> list[dict[str, Any]]:
+    """The layers of an older log, whose lines are `Layer(type): name, Tactic: number, inputs -> outputs`."""
+    layers = []
+    for line in map(str.rstrip, _SUMMARY_START.split(text)):
+        head = _expect(_SUMMARY, line, 0)
+        layer: dict[str, Any] = {"Name": head[2], "LayerType": head[1], "Inputs": [], "Outputs": []}
+        position = head.end()
+        while not line.startswith(" ->", position):
+            position = _add_summary_tensor(layer["Inputs"], line, position)
+        position += len(" -> ")
+        while position < len(line):
+            position = _add_summary_tensor(layer["Outputs"], line, position)
+        layers.append(layer | {"TacticValue": head[3]})
+    return layers
+
+
+def _add_summary_tensor(tensors: list[dict[str, Any]], line: str, position: int) -> int:
+    """Returns the position after the tensor."""
+    tensor = _expect(_SUMMARY_TENSOR, line, position)
+    name, dtype, dims = (group for group in tensor.groups() if group is not None)
+    sizes = [int(size) if size.isdecimal() else -1 for size in dims.split(",") if size]
+    tensors.append({"Name": name, "Dimensions": sizes, "Datatype": dtype})
+    return tensor.end()
 
 
 def _layers(text: str) -> list[dict[str, Any]]:

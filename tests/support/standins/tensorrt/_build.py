@@ -41,12 +41,28 @@ class _Relay(rtx.ILogger):
     def log(self, severity, message):
         if message.startswith("Layers:\n"):
             self.layers = message
-            if VERSION < (11,):
+            if VERSION < (10, 1):  # Which release changed the form is not known, so the oldest stands for those.
+                message = _as_summaries(message)
+            elif VERSION < (11,):
                 layers = message.partition("\n\nI/O Tensors:")[0]
                 layers = re.sub(r", Format: [^,{}]*(?=, | })", "", layers).replace("Datatype:", "Format/Datatype:")
                 message = layers + "\n\nBindings:\nx\ny"
         if "cudaError 35" not in message:
             self.logger.log(severity, message)
+
+
+def _as_summaries(message):
+    from trtcache_service.build.layer_log import parse_layer_log
+
+    def listed(tensors):
+        return ", ".join(f"{it['Name']} ({it['Datatype']}{str(it['Dimensions']).replace(' ', '')})" for it in tensors)
+
+    lines = ["Engine Layer Information:"]
+    for layer in parse_layer_log(message)[0]:
+        name = " + ".join(re.findall(r"\[ONNX Layer: (.*?)\]", layer["Metadata"])) or layer["Name"]
+        tensors = f"{listed(layer['Inputs'])} -> {listed(layer['Outputs'])}"
+        lines.append(f"Layer({layer['LayerType']}): {name}, Tactic: 0x{0:016x}, {tensors}")
+    return "\n".join(lines)
 
 
 class INetworkDefinition(Strict):
