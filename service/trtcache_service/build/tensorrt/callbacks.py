@@ -9,6 +9,7 @@ from trtcache.record import Progress
 from trtcache.store.manifest import FileDigest
 from trtcache.store.writer import HashingWriter
 from trtcache_service.build.journal import Journal
+from trtcache_service.build.layer_log import HEADINGS
 
 _MEMORY_FIGURE = re.compile(r"(?:Total|Max) ([A-Za-z ]+) Memory: (\d+)")
 
@@ -44,7 +45,7 @@ class Logger:
             self.errors.append(message)
         elif level == "warning":
             self.warnings.append(message)
-        elif message.startswith("Layers:\n"):
+        elif message.startswith(HEADINGS):
             self.layers = message
         elif figure := _MEMORY_FIGURE.match(message):  # once for each profile
             name = f"{figure[1].lower().replace(' ', '_')}_bytes"
