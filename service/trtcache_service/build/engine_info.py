@@ -9,6 +9,7 @@ from trtcache.capabilities import RTX, title
 from trtcache.errors import BuildFailedError
 from trtcache.plans import Plan
 from trtcache_service.build.inspector import Members, layer_precision, read_build_log, read_inspector
+from trtcache_service.build.node_precisions import ComputingNode, node_precisions
 from trtcache_service.build.tensorrt.builder import BuiltEngine
 
 
@@ -18,6 +19,7 @@ class Structure:
     layers: list[Members]
     io_tensors: list[Members]
     warnings: list[str]
+    nodes: dict[str, ComputingNode]
 
 
 def inspected(plan: Plan, engine: BuiltEngine, text: str, io_tensors: list[Members]) -> Structure:
@@ -26,8 +28,8 @@ def inspected(plan: Plan, engine: BuiltEngine, text: str, io_tensors: list[Membe
     except ValueError as error:  # it does not escape every name
         from_log = logged(plan, engine)
         warning = f"The inspector's JSON cannot be read ({error}), so the layers in the info are from the build log."
-        return Structure("build_log", from_log.layers, io_tensors, [warning, *from_log.warnings])
-    return Structure("inspector", layers, own_io_tensors or io_tensors, [])
+        return Structure("build_log", from_log.layers, io_tensors, [warning, *from_log.warnings], engine.nodes)
+    return Structure("inspector", layers, own_io_tensors or io_tensors, [], engine.nodes)
 
 
 def logged(plan: Plan, engine: BuiltEngine) -> Structure:
@@ -44,13 +46,14 @@ def logged(plan: Plan, engine: BuiltEngine) -> Structure:
                 f"{fault} Use 1.7, and rename any node or tensor whose name looks like TensorRT's log."
             ) from error
         # Such a build can take hours, and its engine is no worse for this.
-        return Structure("build_log", [], engine.io_tensors, [f"{fault} The info lists no layers."])
-    return Structure("build_log", layers, io_tensors or engine.io_tensors, [])
+        return Structure("build_log", [], engine.io_tensors, [f"{fault} The info lists no layers."], engine.nodes)
+    return Structure("build_log", layers, io_tensors or engine.io_tensors, [], engine.nodes)
 
 
 def engine_info(
     plan: Plan, structure: Structure, memory: dict[str, int], gpu: GpuAccuracy | None, plugins: list[dict[str, Any]]
 ) -> dict[str, Any]:
+    precisions = list(map(layer_precision, structure.layers))
     return {
         "Layers": structure.layers,
         "Bindings": [tensor["Name"] for tensor in structure.io_tensors],
@@ -67,7 +70,9 @@ def engine_info(
             },
             "memory": memory,
             "plugins": plugins,
-            "layers_by_precision": dict(Counter(map(layer_precision, structure.layers))),
+            "layers_by_precision": dict(Counter(precisions)),
+            "layer_precisions": precisions,
+            "node_precisions": node_precisions(structure.layers, structure.nodes),
             "gpu": gpu and gpu.model_dump(),
         },
     }

@@ -1,21 +1,27 @@
 """Setting two engines beside each other."""
 
-import re
+from collections import Counter
 from typing import Any
 
 from trtcache.errors import NotFoundError
 from trtcache.explain import Diff, LayerChange, differences
 from trtcache.store.manifest import EngineManifest
 from trtcache_service.build.inspector import layer_precision
+from trtcache_service.build.node_precisions import inferred_nodes, node_precisions
 from trtcache_service.engines.files import Files
 
-_ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |\Z)", re.DOTALL)
+_NOT_QUANTIZED = {"repair", "small", "no scale", "subgraph", "unsupported weights"}
 
 
 def diff_engines(files: Files, first: str, second: str) -> Diff:
     old, new = files.manifest(first), files.manifest(second)
     infos = _info(files, old), _info(files, new)
-    before, after = map(_precisions, infos)
+    before, after = map(_node_precisions, (old, new), infos)
+    # Equal graphs share their entries whatever their nodes are called, and list their nodes in the same order.
+    is_renamed = old.plan.graph_hash == new.plan.graph_hash and old.plan.node_names != new.plan.node_names
+    if is_renamed and all("node_precisions" in info["trtcache"] for info in infos) and len(before) == len(after):
+        before = dict(zip(after, before.values(), strict=True))
+    counts = [dict(Counter(map(layer_precision, info["Layers"]))) for info in infos]  # Older infos count otherwise.
     found = differences(old.plan, new.plan)
     assert old.engine is not None
     assert new.engine is not None
@@ -25,11 +31,11 @@ def diff_engines(files: Files, first: str, second: str) -> Diff:
         differences=found,
         sizes=(old.engine.size, new.engine.size),
         layer_counts=(len(infos[0]["Layers"]), len(infos[1]["Layers"])),
-        layers_by_precision=(infos[0]["trtcache"]["layers_by_precision"], infos[1]["trtcache"]["layers_by_precision"]),
+        layers_by_precision=(counts[0], counts[1]),
         layers=[
-            LayerChange(name=name, was=before.get(name), now=after.get(name))
-            for name in before | after
-            if before.get(name) != after.get(name)
+            LayerChange(name=name, was=was, now=after[name])
+            for name, was in before.items()
+            if name in after and after[name] != was
         ],
     )
 
@@ -41,10 +47,12 @@ def _info(files: Files, manifest: EngineManifest) -> Any:
     return files.layers(manifest)
 
 
-def _precisions(info: Any) -> dict[str, str]:
+def _node_precisions(manifest: EngineManifest, info: Any) -> dict[str, str]:
     """By ONNX node, as the names of fused layers change with every build."""
-    precisions: dict[str, str] = {}
-    for layer in info["Layers"]:
-        for name in _ONNX_NODE.findall(layer.get("Metadata", "")) or [layer["Name"]]:
-            precisions[name] = layer_precision(layer)
-    return precisions
+    if "node_precisions" in info["trtcache"]:
+        return dict(info["trtcache"]["node_precisions"])
+    kept = manifest.accuracy.kept_float_reasons if manifest.accuracy else {}
+    # In INT8, the record also lists the layers that were not quantized, and those may have a 16-bit type.
+    is_int8 = manifest.plan.precision == "int8"
+    in_fp32 = {name for name, reason in kept.items() if not (is_int8 and reason in _NOT_QUANTIZED)}
+    return node_precisions(info["Layers"], inferred_nodes(info["Layers"], in_fp32))
