@@ -12,6 +12,7 @@ from trtcache.plans import Plan
 from trtcache.record import Progress
 from trtcache.signature import InputSpec
 from trtcache.store.manifest import FileDigest
+from trtcache_service.build.node_precisions import ComputingNode, computing_nodes
 from trtcache_service.build.tensorrt import failures
 from trtcache_service.build.tensorrt.backend import Backend
 from trtcache_service.build.tensorrt.callbacks import EngineWriter, Monitor, implement
@@ -26,6 +27,7 @@ class BuiltEngine:
     digest: FileDigest
     input_names: dict[str, str]  # from the model's to the engine's: the parser renames an input that is an output too
     io_tensors: list[dict[str, Any]]  # as the network has them, for when no GPU can load the engine
+    nodes: dict[str, ComputingNode]
     layer_log: str | None
     memory: dict[str, int]
     warnings: list[str]
@@ -91,6 +93,7 @@ class Builder:
             digest=digest,
             input_names=names,
             io_tensors=describe_network(backend.trt, self.network, plan.profiles, names),
+            nodes=computing_nodes(self.network),
             layer_log=logger.layers,
             memory=dict(logger.memory),
             warnings=failures.notable_warnings(logger.warnings),
