@@ -14,7 +14,7 @@ export function layerContent(info) {
   const layers = info.Layers.map((layer, index) => ({
     layer,
     index,
-    precision: layerPrecision(layer),
+    precision: layerPrecision(layer, info.trtcache.layer_precisions?.[index]),
     nodes: nodesOf(layer),
   }));
   if (layers.length === 0) return note("The info lists no layers.");

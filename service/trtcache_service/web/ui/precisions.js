@@ -16,8 +16,9 @@ const ORDER = [...NARROWEST_FIRST.values()];
 export const typeName = (type = "None") => NARROWEST_FIRST.get(type) ?? (type === "None" ? "none" : type.toUpperCase());
 export const precisionTag = (name) => h("span.precision", { "data-precision": name }, name);
 
-// The narrowest type that a layer reads, or else writes.
-export function layerPrecision({ Inputs, Outputs }) {
+// An older info states no precision for its layers, and counts each under the narrowest type that it reads or writes.
+export function layerPrecision({ Inputs, Outputs }, stated) {
+  if (stated) return typeName(stated);
   const types = (Inputs.length ? Inputs : Outputs).map((tensor) => tensor.Datatype);
   return typeName([...NARROWEST_FIRST.keys()].find((type) => types.includes(type)) ?? types[0]);
 }
