@@ -14,6 +14,7 @@ from typing import Any
 from trtcache_service.build.inspector import FLOATS, GENERATED, Members, is_product, layer_precision, narrowest
 
 _ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |\Z)", re.DOTALL)
+_LAYER_NUMBER = re.compile(r"(?:_U\d+)?_myl\d+_\d+\Z")
 _FLOAT_NAMES = {"FLOAT": "Float", "HALF": "Half", "BF16": "BFloat16"}
 _PRODUCTS = {"CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "EINSUM", "ATTENTION_INPUT", "MOE"}
 # The kinds of network layer that only convert, move or select values.
@@ -68,7 +69,7 @@ def _may_be_product(name: str, layer: Members, in_fp32: Collection[str]) -> bool
     if not is_product(layer) or (name in in_fp32 and "Cast" in layer["Name"]):
         return False
     # A layer that is named after nodes, as in "query+key_myl0_1", is named after its products.
-    namesakes = set(map(str.strip, layer["Name"].rsplit("_myl", 1)[0].split("+")))
+    namesakes = set(map(str.strip, _LAYER_NUMBER.sub("", layer["Name"]).split("+")))
     return name in namesakes or namesakes.isdisjoint(_ONNX_NODE.findall(layer["Metadata"]))
 
 
