@@ -21,6 +21,7 @@ from trtcache_service.cli.trtexec_options import in_trtexec_terms, translate
 from trtcache_service.cli.trtexec_plugins import set_plugins
 
 TARGET = classic(ORIN, version="11.4.1.2")  # it takes every option
+OBEY = "--precisionConstraints=obey"
 SHAPES = "--shapes=*:2x32"
 FIXED = {"profiles": [{"in:0": [2, 32], "b,c": [2, 32]}]}
 PROFILE = {"min": [1, 32], "opt": [4, 32], "max": [8, 32]}
@@ -117,17 +118,20 @@ HALF = {"precision": "fp16"}
             "--fp16 --precisionConstraints=obey --layerPrecisions=/head/fc[1]:fp32",
             HALF | {"keep_float": ["/head/fc[1]"]},
         ),
-        ("--fp16 --layerPrecisions=*:fp16,/head/*:FP32,dead:fp32", HALF | {"keep_float": ["/head/*"]}),
-        ("--fp16 --layerPrecisions=*[2]:fp32", HALF | {"keep_float": ["/head/fc[2]"]}),
-        ("--fp16 --layerPrecisions=*:fp32,/head/*:fp16", HALF | {"keep_float": ["add", "relu"]}),
-        ("--fp16 --layerOutputTypes=relu:fp32 --layerPrecisions=add:fp32", HALF | {"keep_float": ["add", "relu"]}),
+        (f"--fp16 {OBEY} --layerPrecisions=*:fp16,/head/*:FP32,dead:fp32", HALF | {"keep_float": ["/head/*"]}),
+        (f"--fp16 {OBEY} --layerPrecisions=*[2]:fp32", HALF | {"keep_float": ["/head/fc[2]"]}),
+        (f"--fp16 {OBEY} --layerPrecisions=*:fp32,/head/*:fp16", HALF | {"keep_float": ["add", "relu"]}),
+        (
+            f"--fp16 {OBEY} --layerOutputTypes=relu:fp32 --layerPrecisions=add:fp32",
+            HALF | {"keep_float": ["add", "relu"]},
+        ),
         ("--fp16 --precisionConstraints=none --layerPrecisions=add:fp32", HALF),
-        ("--int8 --calib=calib.cache --layerOutputTypes=*:fp32", INT8),
+        (f"--int8 --calib=calib.cache {OBEY} --layerOutputTypes=*:fp32", INT8),
         (
             "--best --calib=calib.cache --precisionConstraints=prefer --layerPrecisions=*1]:fp16,nothing:fp32",
             INT8 | {"remainder": "fp16", "keep_float": ["/head/fc[1]"]},
         ),
-        ("--layerPrecisions=add:fp32", {}),
+        (f"{OBEY} --layerPrecisions=add:fp32", {}),
         ("--noTF32 --sparsity=enable", {"builder": {"tf32": False, "sparsity": True}}),
         ("--builderOptimizationLevel=5", {"builder": {"optimization_level": 5}}),
         *(
@@ -182,6 +186,15 @@ def test_every_flag_is_ignored_with_a_note_or_refused_by_name(read):
                 read(word)
 
 
+@pytest.mark.parametrize("constraints", ["", "--precisionConstraints=none"])
+@pytest.mark.parametrize("flag", ["--layerPrecisions", "--layerOutputTypes"])
+@pytest.mark.parametrize("types", ["add:fp32", "add:int8", "gone:fp32"])
+def test_the_types_of_layers_are_ignored_without_constraints(read, constraints, flag, types):
+    line, _ = read(f"--fp16 {constraints} {flag}={types}")
+    assert line.options == {"precision": "fp16"}
+    assert line.notes == [f"{flag} ignored: as in trtexec, it needs --precisionConstraints=obey or prefer."]
+
+
 def test_all_refusals_come_at_once(read):
     with pytest.raises(InvalidOptionsError) as caught:
         read("--safe --fp16 --tacticSources=-CUBLAS,+CUDNN --maxAuxStreams=2 --loadEngine=a")
@@ -208,10 +221,10 @@ def test_all_refusals_come_at_once(read):
         ("--int4", "--int4 cannot"),
         ("--int8 --bf16", "--bf16 cannot"),
         ("--best --stronglyTyped", "Give one"),
-        ("--layerPrecisions=add:fp16", "--layerPrecisions cannot.*'add' cannot run in fp16"),
+        (f"{OBEY} --layerPrecisions=add:fp16", "--layerPrecisions cannot.*'add' cannot run in fp16"),
         ("--best --precisionConstraints=obey --layerPrecisions=add:fp16", "cannot run in fp16"),
-        ("--fp16 --layerPrecisions=ad:fp32", "no node 'ad'"),
-        ("--fp16 --layerPrecisions=add:float", "type 'float'"),
+        (f"--fp16 {OBEY} --layerPrecisions=ad:fp32", "no node 'ad'"),
+        (f"--fp16 {OBEY} --layerPrecisions=add:float", "type 'float'"),
         ("--inputIOFormats=chw,chw,chw", "3 formats.*'in:0', 'b,c'"),
         ("--shapes=x:1,3,224", "not NAME:VALUE"),
         ("--shapes=x:1*3", "shape '1\\*3'"),

@@ -155,10 +155,13 @@ def _write_layers(line: "Line", info: dict[str, Any]) -> None:
 
 
 def _report(line: "Line", record: "Record") -> None:
+    from trtcache_service.cli.trtexec_precision import has_layer_constraints
+
     assert record.engine is not None
     common.print_warnings(record.warnings)
     reasons = record.accuracy.kept_float_reasons if record.accuracy else {}
-    if line.first_of("--layerPrecisions") and (kept := [it for it, why in reasons.items() if why != "keep_float"]):
+    chooses_layers = line.first_of("--layerPrecisions") and has_layer_constraints(line)
+    if chooses_layers and (kept := [it for it, why in reasons.items() if why != "keep_float"]):
         common.print_warnings([f"Beyond --layerPrecisions, these layers stay in float: {listed(map(repr, kept))}."])
     how = "Cache hit" if record.cached else f"Built in {record.build_seconds:.1f} s"
     where = line.path("--saveEngine") or "in the cache alone, as there is no --saveEngine"

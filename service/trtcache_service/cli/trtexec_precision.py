@@ -55,6 +55,11 @@ def _table(line: Line, precision: str) -> Path | None:
     return table
 
 
+def has_layer_constraints(line: Line) -> bool:
+    """trtexec applies the types of single layers only then. Its default is `none`."""
+    return line.choice("--precisionConstraints", _CONSTRAINTS) in ("obey", "prefer")
+
+
 def _set_kept_layers(line: Line, model: ModelFacts, precision: str, remainder: str) -> None:
     constraints = line.choice("--precisionConstraints", _CONSTRAINTS)
     # What a layer has without being kept in float. An INT8 layer hands its result on in the remainder's type.
@@ -66,9 +71,11 @@ def _set_kept_layers(line: Line, model: ModelFacts, precision: str, remainder: s
     for flag, free in as_built.items():
         if (text := line.value(flag)) is None:
             continue
-        if constraints == "none" or line.first_of("--stronglyTyped"):
-            cause = "--precisionConstraints=none" if constraints == "none" else "--stronglyTyped"
-            line.notes.append(f"{flag} ignored: it has no effect with {cause}.")
+        if line.first_of("--stronglyTyped"):
+            line.notes.append(f"{flag} ignored: it has no effect with --stronglyTyped.")
+            continue
+        if not has_layer_constraints(line):
+            line.notes.append(f"{flag} ignored: as in trtexec, it needs --precisionConstraints=obey or prefer.")
             continue
         wishes = {name: _types(flag, name, value) for name, value in named_values(flag, text, "conv1:fp32").items()}
         if kept := kept + _kept_by(line, flag, wishes, free, model, is_binding=constraints != "prefer"):
