@@ -1,5 +1,6 @@
 """TensorRT's calibration table: a header, then `<tensor>: <float32 bits of its scale, in hex>` on each line."""
 
+import math
 import re
 import struct
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,9 @@ from trtcache.errors import InvalidCalibrationError
 _TENSORRT_VERSION = 101601  # 10.16.1; TensorRT 11 no longer reads tables
 _HEADER = re.compile(r"TRT-[^\s:]+|1", re.IGNORECASE)  # the oldest tables begin with a bare 1
 _ENTRY = re.compile(r"(.+):\s*(?:0[xX])?([0-9a-fA-F]{1,8})")  # greedy, because names hold colons
+# No values of a model lie beyond these, as the square of such a scale would not fit a float32.
+_LEAST_SCALE, _GREATEST_SCALE = 2.0**-64, 2.0**64
+_LEAST_OF_SEVEN_DIGITS = 2.0**-125  # A short decimal number that is read as hex gives less than this.
 _ESCAPES = {
     code: chr(code).encode("unicode_escape").decode()
     for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029, *range(0xD800, 0xE000))
@@ -27,7 +31,7 @@ def format_table(scales: Mapping[str, float], method: str) -> str:
 
 def format_entries(scales: Mapping[str, float]) -> str:
     entries = listed_scales(scales).items()
-    return "".join(f"{name}: {int.from_bytes(struct.pack('>f', scale)):x}\n" for name, scale in entries)
+    return "".join(f"{name}: {_bits(scale)}\n" for name, scale in entries)
 
 
 def listed_scales(scales: Mapping[str, float]) -> dict[str, float]:
@@ -58,6 +62,30 @@ def parse_entry(number: int, line: str) -> tuple[str, float]:
         )
     (scale,) = struct.unpack(">f", int(match[2], 16).to_bytes(4))
     return table_name(match[1]), scale
+
+
+def check_magnitude(tensor: str, scale: float, *, is_quantized: bool) -> None:
+    """Refuse a positive, finite scale that cannot be meant. A mask, which stays in float, may be vast."""
+    least, greatest = (_LEAST_SCALE, _GREATEST_SCALE) if is_quantized else (_LEAST_OF_SEVEN_DIGITS, math.inf)
+    if not (0 < scale < least or greatest < scale < math.inf):
+        return
+    effect = "clip every value to almost 0" if scale < least else "round every value to 0"
+    remedy = "Calibrate again, or take the tensor out of the table."
+    if (written := _bits(scale)).isdecimal():
+        remedy = (
+            f"If the table has {written} for it, that was read as the hex digits of a float32, as TensorRT reads it. "
+            f"Write {_bits(int(written) / 127)} for values up to {written}, or {_bits(int(written))} for a scale of "
+            f"{written}. Otherwise calibrate again."
+        )
+    raise InvalidCalibrationError(
+        f"The calibration table gives tensor {tensor!r:.200} the scale {scale:.3g}, for values up to "
+        f"{scale * 127:.3g}. That would {effect}. {remedy}",
+        tensor=tensor,
+    )
+
+
+def _bits(scale: float) -> str:
+    return f"{int.from_bytes(struct.pack('>f', scale)):x}"
 
 
 def _largest_by_name(entries: Iterable[tuple[str, float]]) -> dict[str, float]:
