@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -13,8 +13,8 @@ from blake3 import blake3
 from trtcache.errors import InvalidCalibrationError, InvalidOptionsError, listed
 from trtcache.signature import TableMatch
 from trtcache_calibration.constants import find_constants
-from trtcache_calibration.layers import WEIGHTED_OPERATORS
-from trtcache_calibration.tables import table_name
+from trtcache_calibration.layers import CONVOLUTIONS, WEIGHTED_OPERATORS
+from trtcache_calibration.tables import check_magnitude, table_name
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,9 @@ def match_table(model: ir.Model, table: Mapping[str, float]) -> MatchedTable:
                 "tensor. Calibrate again, or take its line out to leave the layer in float.",
                 tensor=name,
             )
+    quantized = {*in_use, *_residual_inputs(model)}
+    for name, scale in found.items():
+        check_magnitude(name, scale, is_quantized=name in quantized)
     scales = {name: scale for name, scale in found.items() if scale >= 0}  # which NaN is not
     by_place = np.array([scales.get(name, -1) for name in activations], "<f4")
     return MatchedTable(scales, TableMatch(blake3(by_place.tobytes()).hexdigest(), len(scales), len(table)))
@@ -69,6 +72,15 @@ def _layer_inputs(model: ir.Model, constants: set[ir.Value]) -> list[str]:
         and node.inputs[0] is not None
     )
     return list(dict.fromkeys(filter(None, names)))
+
+
+def _residual_inputs(model: ir.Model) -> Iterator[str | None]:
+    """The operands of each Add that follows a convolution. One of them may be quantized as a skip connection."""
+    for node in model.graph:
+        if node.op_type == "Add" and any(
+            it.op_type in (*CONVOLUTIONS, "BatchNormalization") for it in node.predecessors()
+        ):
+            yield from (value.name for value in node.inputs if value is not None)
 
 
 def _check_belongs(
