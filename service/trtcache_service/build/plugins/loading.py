@@ -27,6 +27,7 @@ class LoadedPlugins:
     files: list[PluginFile] = field(default_factory=list)
     providers: dict[Operator, str] = field(default_factory=dict)
     digests: PluginDigests = field(default_factory=PluginDigests)
+    self_registering: set[str] = field(default_factory=set)
 
     def operator_libraries(self) -> list[Path]:
         """For ONNX Runtime's register_custom_ops_library."""
@@ -53,6 +54,8 @@ class LoadedPlugins:
             if operators or file.name in linked:
                 linked.update(file.needed)
                 facts = {"style": file.style, "operators": operators, "embedded": embedded and bool(own)}
+                if file.style == "dynamic" and file.name in self.self_registering:
+                    facts["self_registering"] = True
                 entries.append({"name": file.name, "sha256": file.digest, **facts})
         return entries[::-1]
 
@@ -71,13 +74,15 @@ def load_plugins(trt: Any, folder: Path | None, digests: Mapping[str, str], scra
     if taken := sorted(registered(trt) & providers.keys()):
         raise already_registered(providers[taken[0]], taken[0])
     prepare_for_plugins(trt)
+    self_registering = set()
     for file in files:
-        register(trt, copies.folder, file)
+        if register(trt, copies.folder, file)[1]:
+            self_registering.add(file.name)
     if lost := sorted(providers.keys() - registered(trt)):
         raise PluginError(
             f"{providers[lost[0]]!r} provides {lost[0]} alone, but not beside the other plugins. Name fewer of them."
         )
-    return LoadedPlugins(copies.folder, files, providers, digests_of(copies, list(digests)))
+    return LoadedPlugins(copies.folder, files, providers, digests_of(copies, list(digests)), self_registering)
 
 
 def _try_each(backend: str, copies: PluginDirectory, files: list[PluginFile]) -> dict[Operator, str]:

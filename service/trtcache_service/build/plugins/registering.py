@@ -26,18 +26,22 @@ def already_registered(name: str, operator: Operator) -> PluginError:
     )
 
 
-def register(trt: Any, folder: Path, file: PluginFile) -> list[Operator]:
-    """Load the file, and return what it added to TensorRT's global registry, which every builder searches."""
-    before = registered(trt)
+def register(trt: Any, folder: Path, file: PluginFile) -> tuple[list[Operator], bool]:
+    """Load the file into TensorRT's global registry, which every builder searches.
+
+    Returns the operators that it added, and whether opening the library was enough to add them.
+    """
+    before, is_self_registering = registered(trt), False
     path = folder / file.name
     if file.style == "python":
         _import(path, file)
     else:
         _open(path)
+        is_self_registering = registered(trt) != before
         # load_library fails on a library that has just registered itself, and can leave the registry broken.
-        if file.style == "dynamic" and registered(trt) == before:
+        if file.style == "dynamic" and not is_self_registering:
             _load_library(trt, path)
-    return sorted(registered(trt) - before)
+    return sorted(registered(trt) - before), is_self_registering
 
 
 def _open(path: Path) -> None:

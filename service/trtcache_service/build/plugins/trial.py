@@ -42,7 +42,7 @@ def main(request: dict[str, Any], answers: int) -> None:
         for file in files:
             tell(loading=file.name)
             signal.alarm(request["seconds"])  # this ends a hang even if the parent has been killed
-            operators = register(trt, folder, file)
+            operators, _ = register(trt, folder, file)
             if taken := sorted(built_in.intersection(operators)):
                 raise already_registered(file.name, taken[0])
             if file.for_onnxruntime:
