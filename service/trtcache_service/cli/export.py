@@ -38,12 +38,21 @@ def export(
         if is_tar:
             cache.export(key, output, format, **how)
             files = [output]
+            _print_notes(output)
         else:
             nearest = next(it for it in (output, *output.resolve().parents) if it.exists())
             with tempfile.TemporaryDirectory(prefix=".trtcache-", dir=nearest) as scratch:
                 cache.export(key, tar := Path(scratch, "export.tar"), format, **how)
                 files = _unpack(tar, output)
+                _print_notes(tar)
     print(json.dumps({"key": key, "format": format, "files": list(map(str, files))}, indent=2) if as_json else output)
+
+
+def _print_notes(path: Path) -> None:
+    if path.is_file():  # A pipe cannot be read back.
+        with tarfile.open(path, "r:") as tar:
+            for notes in filter(None, (tar.extractfile(it) for it in tar if it.name.endswith("_ctx.txt"))):
+                common.print_warnings(notes.read().decode().splitlines())
 
 
 def _unpack(path: Path, folder: Path) -> list[Path]:
