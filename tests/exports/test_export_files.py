@@ -89,7 +89,7 @@ def test_shape_tensors_layouts_profiles_and_the_dla_are_declared():
 
 def test_the_config_says_what_triton_must_be_started_with():
     assert "--backend-config" not in triton_config(subject(), "net")
-    plugins = [{"name": "lib\na.so", "embedded": False}, {"name": "libb.so", "embedded": True}]
+    plugins = [{"name": "lib\na.so", "style": "static", "embedded": False}, {"name": "libb.so", "embedded": True}]
     text = triton_config(subject(plugins=plugins), "net")
     assert ("version-compatible=true" in text, 'plugins="lib\\na.so"' in text) == (True, True)
     assert parse_config(text) == config_of()

@@ -3,13 +3,18 @@
 from onnx import TensorProto, ValueInfoProto, helper
 
 from trtcache.capabilities import CLASSIC, RTX, title
-from trtcache.errors import InvalidOptionsError
-from trtcache.target import Target
+from trtcache.errors import InvalidOptionsError, listed
+from trtcache.target import WINDOWS, Target
 from trtcache_service.engines.export_subject import IoTensor, Subject
 
 _PROVIDERS = {CLASSIC: "TensorrtExecutionProvider", RTX: "NvTensorRTRTXExecutionProvider"}
 _DOMAIN = "com.microsoft"
 _OPSET, _IR_VERSION = 21, 10  # the first with every type below
+_LOADING = {
+    "open": "ctypes.CDLL({!r})",
+    "load_library": "TensorRT's get_plugin_registry().load_library({!r})",
+    "import": "import the module {!r}",
+}
 _TYPES = {
     "Float": TensorProto.FLOAT,
     "Half": TensorProto.FLOAT16,
@@ -25,6 +30,7 @@ _TYPES = {
 def context_model(subject: Subject, name: str, engine_file: str) -> bytes:
     """`engine_file` lies beside the model."""
     subject.check_has_weights("ONNX Runtime")
+    _check_has_no_host_code(subject)
     target = subject.target
     node = helper.make_node(
         "EPContext",
@@ -40,16 +46,47 @@ def context_model(subject: Subject, name: str, engine_file: str) -> bytes:
         source=_PROVIDERS[target.backend],
     )
     graph = helper.make_graph([node], name, list(map(_value, subject.inputs)), list(map(_value, subject.outputs)))
-    needs = f" It needs the plugins {', '.join(subject.plugins)}." if subject.plugins else ""
+    purpose = f"For {_PROVIDERS[target.backend]} with {title(target.backend, target.version)}."
     model = helper.make_model(
         graph,
         opset_imports=[helper.make_opsetid("", _OPSET), helper.make_opsetid(_DOMAIN, 1)],
         ir_version=_IR_VERSION,
         producer_name="trtcache",
-        doc_string=f"For {_PROVIDERS[target.backend]} with {title(target.backend, target.version)}.{needs}",
+        doc_string=" ".join([purpose, *context_notes(subject)]),
     )
     serialized: bytes = model.SerializeToString(deterministic=True)
     return serialized
+
+
+def context_notes(subject: Subject) -> list[str]:
+    """What a program must know or do before it runs the model."""
+    notes = []
+    if subject.profile_count > 1:
+        shapes = (f"{it.name!r} from {it.ranges[0][0]} to {it.ranges[0][1]}" for it in subject.inputs if it.ranges)
+        notes.append(
+            f"ONNX Runtime uses only the first of this engine's {subject.profile_count} profiles, so it takes only "
+            f"{', '.join(shapes)}. For other shapes, build the engine with one profile that covers them all."
+        )
+    if subject.plugins:
+        steps = "; ".join(_LOADING[plugin.loading].format(plugin.name) for plugin in subject.plugins)
+        notes.append(f"It needs plugins. Before you create the session, load them in this order: {steps}.")
+    return notes
+
+
+def _check_has_no_host_code(subject: Subject) -> None:
+    """Neither provider sets engine_host_code_allowed, or has an option for it."""
+    causes = {}
+    if subject.builder.version_compatible and subject.target.platform != WINDOWS:
+        causes["builder.version_compatible"] = "the lean runtime"
+    if subject.embeds_plugins:
+        causes["embed_plugins"] = "its plugins"
+    if causes:
+        remedy = ", and load the plugins in your program" if subject.embeds_plugins else ""
+        raise InvalidOptionsError(
+            f"The engine {subject.key} holds code for the CPU ({listed(causes.values(), ' and ')}), and ONNX Runtime's "
+            f"{_PROVIDERS[subject.target.backend]} loads no such engine. Build it without {listed(causes, ' and ')}"
+            f"{remedy}."
+        )
 
 
 def _architecture(target: Target) -> str | None:

@@ -1,7 +1,7 @@
 """What an export says of its engine, read from the engine's info."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from trtcache.errors import InvalidOptionsError
 from trtcache.options import BuilderOptions
@@ -33,25 +33,48 @@ class IoTensor:
 
 
 @dataclass(frozen=True)
+class Plugin:
+    """A file that must be loaded before the engine."""
+
+    name: str
+    # `open`: opening the library is enough. `load_library`: TensorRT must call its getCreators. `import`: it is Python.
+    loading: Literal["open", "load_library", "import"]
+    can_be_embedded: bool  # or is no plugin itself, and so does not stand in the way
+
+    @classmethod
+    def of(cls, members: dict[str, Any]) -> Self:
+        style, name = members.get("style"), members["name"]
+        if style == "python":
+            return cls(name, "import", can_be_embedded=False)
+        # One with no operators is only linked to a plugin.
+        needs_call = style == "dynamic" and members["operators"] and not members.get("self_registering")
+        return cls(name, "load_library" if needs_call else "open", can_be_embedded=style != "static")
+
+
+@dataclass(frozen=True)
 class Subject:
     key: str
     target: Target
     builder: BuilderOptions
     inputs: list[IoTensor]
     outputs: list[IoTensor]
-    plugins: list[str]  # files that must be loaded before the engine
-    holds_host_code: bool
+    plugins: list[Plugin]
+    embeds_plugins: bool
 
     @classmethod
-    def of(cls, key: str, target: Target, builder: BuilderOptions, info: dict[str, Any]) -> Self:
+    def of(
+        cls, key: str, target: Target, builder: BuilderOptions, info: dict[str, Any], *, embeds_plugins: bool = False
+    ) -> Self:
+        """`embeds_plugins` is the request's. The info leaves out an embedded plugin that the graph does not use."""
         inputs, outputs = (
             [IoTensor.of(it) for it in info["I/O Tensors"] if it["IOMode"] == mode] for mode in ("Input", "Output")
         )
         plugins = info["trtcache"]["plugins"]
-        separate = [plugin["name"] for plugin in plugins if not plugin.get("embedded")]
-        return cls(
-            key, target, builder, inputs, outputs, separate, builder.version_compatible or len(separate) < len(plugins)
-        )
+        separate = [Plugin.of(plugin) for plugin in plugins if not plugin.get("embedded")]
+        return cls(key, target, builder, inputs, outputs, separate, embeds_plugins or len(separate) < len(plugins))
+
+    def plugin_names(self, loading: str) -> list[str]:
+        return [plugin.name for plugin in self.plugins if plugin.loading == loading]
 
     @property
     def tensors(self) -> list[IoTensor]:

@@ -3,7 +3,7 @@
 from google.protobuf.text_encoding import CEscape
 
 from trtcache.capabilities import CLASSIC, title
-from trtcache.errors import InvalidOptionsError, TargetUnavailableError
+from trtcache.errors import InvalidOptionsError, TargetUnavailableError, listed
 from trtcache_service.engines.export_subject import IoTensor, Subject
 
 _TYPES = {
@@ -28,6 +28,7 @@ def triton_config(subject: Subject, name: str, *, batching: bool = True) -> str:
             "engine in the format ort."
         )
     subject.check_has_weights("Triton")
+    _check_plugins(subject)
     largest_batch = _largest_batch(subject) if batching else 0
     lines = [f"# {note}" for note in _notes(subject)]
     lines += [f"name: {_quoted(name)}", 'platform: "tensorrt_plan"', f"max_batch_size: {largest_batch}"]
@@ -42,6 +43,24 @@ def triton_config(subject: Subject, name: str, *, batching: bool = True) -> str:
     if instance:
         lines += _block("instance_group", ["kind: KIND_GPU", *instance])
     return "\n".join(lines) + "\n"
+
+
+def _check_plugins(subject: Subject) -> None:
+    """Triton only opens the libraries that it is given, so a plugin is found only if opening it registers it."""
+    if names := subject.plugin_names("import"):
+        raise InvalidOptionsError(
+            f"The engine {subject.key} needs {listed(map(repr, names))}, and Triton's TensorRT backend cannot load a "
+            "plugin that is written in Python. Build the engine with a C++ plugin, or export it in the format ort and "
+            "import the plugin in your program."
+        )
+    if names := subject.plugin_names("load_library"):
+        remedy = "Add REGISTER_TENSORRT_PLUGIN to each such library, and build the engine again."
+        if all(plugin.can_be_embedded for plugin in subject.plugins):
+            remedy = "Build the engine with embed_plugins (--embed-plugins), and export that one."
+        raise InvalidOptionsError(
+            f"The engine {subject.key} needs {listed(map(repr, names))}, which Triton cannot register: it opens a "
+            f"plugin library, but never calls its getCreators. {remedy}"
+        )
 
 
 def _largest_batch(subject: Subject) -> int:
@@ -86,10 +105,10 @@ def _notes(subject: Subject) -> list[str]:
     target = subject.target
     hardware = _quoted(target.gpu) if target.gpu else target.hardware_compatibility
     notes = [f"trtcache engine {subject.key}", f"For TensorRT {target.version}, {target.platform}, {hardware}"]
-    if subject.holds_host_code:
+    if subject.embeds_plugins or subject.builder.version_compatible:
         notes.append("It holds code for the CPU: start Triton with --backend-config=tensorrt,version-compatible=true")
     if subject.plugins:
-        paths = _quoted(";".join(subject.plugins))
+        paths = _quoted(";".join(plugin.name for plugin in subject.plugins))
         notes.append(f"It needs plugins: give their paths in --backend-config=tensorrt,plugins={paths}")
     return notes
 

@@ -80,18 +80,21 @@ class Exports:
             stack.enter_context(engine.file)
             if (manifest := self._store.entries.manifest(key)) is None:
                 raise unknown_key(key)
-            subject = Subject.of(key, manifest.plan.engine_target, manifest.plan.builder, self._files.layers(manifest))
+            plan, info = manifest.plan, self._files.layers(manifest)
+            subject = Subject.of(key, plan.engine_target, plan.builder, info, embeds_plugins=plan.embeds_plugins)
             if form == "triton":
                 from trtcache_service.engines.export_triton import triton_config
 
                 engine_path = f"{name}/1/model.plan"
                 files = {f"{name}/config.pbtxt": triton_config(subject, name, batching=batching).encode()}
             else:
-                from trtcache_service.engines.export_ort import context_model
+                from trtcache_service.engines.export_ort import context_model, context_notes
 
                 engine_path = engine.name
                 # Not <name>.onnx, which would be unpacked over the model that the engine was built from.
                 files = {f"{name}_ctx.onnx": context_model(subject, name, engine_path)}
+                if notes := context_notes(subject):  # Few tools show the doc_string, which has them too.
+                    files[f"{name}_ctx.txt"] = "".join(f"{note}\n" for note in notes).encode()
             export = Export(f"{name}-{form}.tar", files, engine_path, engine, int(manifest.created_at.timestamp()))
             stack.pop_all()
         return export
