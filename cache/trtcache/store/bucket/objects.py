@@ -4,12 +4,14 @@ import base64
 import hashlib
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any
 
 import boto3
@@ -21,6 +23,13 @@ from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
 
 from trtcache.errors import InvalidOptionsError, UnavailableError
 from trtcache.store.bucket.breaker import Breaker
+from trtcache.store.bucket.throttling import (
+    BucketThrottledError,
+    is_throttling,
+    may_be_throttling,
+    next_pause,
+    status_of,
+)
 from trtcache.store.layout import FORMAT
 from trtcache.store.outage import BucketDownError
 
@@ -30,12 +39,17 @@ SIGNED_SECONDS = 600
 _URL = re.compile(r"s3://([A-Za-z0-9][A-Za-z0-9._-]{1,254})((?:/[A-Za-z0-9_=-][A-Za-z0-9._=-]*)*)/*", re.IGNORECASE)
 _SILENCE_SECONDS = 2.5  # each call is tried twice
 _TRANSFER_SILENCE_SECONDS = 15  # joining the parts of a large object takes a while
+_THROTTLED_SECONDS = 8  # for how long a throttled call is tried again
+_TRANSFER_THROTTLED_SECONDS = 30  # for each part, as giving one up loses those that were sent
+_LATE_DELETE_SECONDS = 3
+_REGION = re.compile(r"[a-z0-9]+(?:-[a-z0-9]+)*")
 _CONNECTIONS = 64
 _PAGE_ITEMS = 1000
 _CONFLICT_PAUSES = (0.05, 0.2, 0.5, 1, 0)  # seconds, after each try
 _API_MODELS = Loader()  # parsed once in a process
 
 _write_deadline: ContextVar[float] = ContextVar("write_deadline", default=float("inf"))
+_is_probing: ContextVar[bool] = ContextVar("is_probing", default=False)
 
 
 @dataclass(frozen=True)
@@ -78,17 +92,24 @@ class Objects:
         self._clock_offset = time.time() - time.monotonic()
         try:  # now, as the keys leave the environment for a moment whenever a worker is started
             (core := get_session()).register_component("data_loader", _API_MODELS)
-            session = boto3.Session(botocore_session=core)
+            self._session = session = boto3.Session(botocore_session=core)
             self._client = _client(session, _SILENCE_SECONDS)
             self.transfer_client = _client(session, _TRANSFER_SILENCE_SECONDS)
         except (BotoCoreError, ValueError) as error:
             raise InvalidOptionsError(f"The AWS_* settings for {self.url} cannot be used: {error}") from None
+        self._named_region: str | None = None
+        self._accepted_region: str | None = None
+        self._signers: dict[str, Any] = {}
+        self._signers_mutex = threading.Lock()  # A session is not safe to share between threads.
         self._client.meta.events.register("after-call.s3", self._read_clock)
+        self._client.meta.events.register("after-call.s3", self._read_region)
+        for client, limit in ((self._client, _THROTTLED_SECONDS), (self.transfer_client, _TRANSFER_THROTTLED_SECONDS)):
+            client.meta.events.register_first("needs-retry.s3", partial(self._back_off, limit))
 
     def close(self) -> None:
         self.breaker.close()
-        self._client.close()
-        self.transfer_client.close()
+        for client in (self._client, self.transfer_client, *self._signers.values()):
+            client.close()
 
     def now(self) -> float:
         """By the bucket's clock, as of its last answer. Nodes' own clocks need not agree."""
@@ -148,7 +169,8 @@ class Objects:
         with self.asking(unless=(400, 404, 412, 501)) as refusal:
             self._client.delete_object(**self.address(name), IfMatch=etag)
         if refusal.status in (400, 501):
-            with self.asking(unless=(404,)):
+            # This one would take any version, so it is not tried again for long.
+            with self.writing_until(self.now() + _LATE_DELETE_SECONDS), self.asking(unless=(404,)):
                 self._client.delete_object(**self.address(name))
 
     @contextmanager
@@ -185,13 +207,17 @@ class Objects:
                 name, size = upload["Key"].removeprefix(self._root), sum(part["Size"] for part in parts)
                 yield Listed(name, size, max(times).timestamp(), ""), abort
 
-    def signed_url(self, name: str, saved_as: str) -> str:
+    def signed_url(self, name: str, saved_as: str) -> str | None:
+        """None until an answer has shown the bucket's region."""
+        if (region := self._named_region or self._accepted_region) is None:
+            return None
         headers = {
             "ResponseContentDisposition": f'attachment; filename="{saved_as}"',
             "ResponseContentType": "application/octet-stream",
         }
         with self.asking():
-            return str(self._client.generate_presigned_url("get_object", self.address(name) | headers, SIGNED_SECONDS))
+            signer = self._signer(region)
+            return str(signer.generate_presigned_url("get_object", self.address(name) | headers, SIGNED_SECONDS))
 
     @contextmanager
     def asking(self, unless: tuple[int, ...] = ()) -> Iterator[Refusal]:
@@ -204,6 +230,11 @@ class Objects:
             status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
             if code == "NoSuchBucket":
                 raise BucketDownError(f"There is no bucket {self._bucket}. Make it, or fix TRTCACHE_BUCKET.") from None
+            if self._is_throttled(error):
+                raise BucketThrottledError(
+                    f"The bucket {self.url} is throttling requests: it keeps answering {error.operation_name} with "
+                    f"{code}. Retry in a moment. If that goes on, lower the load on it, or raise its rate limit."
+                ) from None
             if _is_from_elsewhere(error):
                 fault = f"No S3 server answers for {self.url} (404). Retry later, or check AWS_ENDPOINT_URL."
                 raise self.breaker.trip(fault) from None
@@ -244,14 +275,53 @@ class Objects:
                 return
             yield from page.get(member, ())
 
+    def _back_off(
+        self, limit: float, response: Any, attempts: int, request_dict: dict[str, Any], **_: object
+    ) -> float | bool | None:
+        """botocore's hook for retries: seconds to wait, False to give up, or None to leave it to botocore."""
+        if response is None or not may_be_throttling(answer := response[1]):
+            return None
+        if _is_probing.get():
+            return False
+        # A conditional delete only releases a guard, which is harmless however late it comes.
+        method, is_conditional = request_dict["method"], "If-Match" in request_dict["headers"]
+        has_deadline = method == "PUT" or (method == "DELETE" and not is_conditional)
+        pause = next_pause(answer, attempts, request_dict["context"], limit)
+        if pause is None or (has_deadline and self.now() + pause > _write_deadline.get()):
+            return False
+        return pause
+
+    def _is_throttled(self, error: ClientError) -> bool:
+        if error.operation_name == "HeadObject" and status_of(error.response) == 503:
+            return self._answers()  # The answer to a GET has a body, which tells throttling from an outage.
+        return is_throttling(error.response)
+
     def _answers(self) -> bool:
+        """Whether the server is up. One that throttles is."""
+        before = _is_probing.set(True)
         try:
             self._client.get_object(**self.address(IDENTITY))["Body"].close()
         except ClientError as error:
-            return error.response["ResponseMetadata"]["HTTPStatusCode"] < 500 and not _is_from_elsewhere(error)
+            return is_throttling(error.response) or (status_of(error.response) < 500 and not _is_from_elsewhere(error))
         except BotoCoreError:
             return False
+        finally:
+            _is_probing.reset(before)
         return True
+
+    def _read_region(self, http_response: Any, context: dict[str, Any], **_: object) -> None:
+        """botocore follows the server to the bucket's region for calls, but signs URLs for the configured one."""
+        if _REGION.fullmatch(named := http_response.headers.get("x-amz-bucket-region", "")):
+            self._named_region = named
+        elif http_response.status_code < 300:  # Some servers give the region only in the body of a refusal.
+            self._accepted_region = context.get("signing", {}).get("region") or self._client.meta.region_name
+
+    def _signer(self, region: str) -> Any:
+        with self._signers_mutex:
+            if region not in self._signers:
+                self._signers[region] = signer = _client(self._session, _SILENCE_SECONDS, region)
+                signer.meta.events.register("before-parameter-build.s3", _use_regional_host)
+            return self._signers[region]
 
     def _read_clock(self, http_response: Any, **_: object) -> None:
         with suppress(KeyError, ValueError):
@@ -264,12 +334,17 @@ def _is_from_elsewhere(error: ClientError) -> bool:
     return is_missing and not str(error.response["Error"].get("Code")).startswith("NoSuch")
 
 
+def _use_regional_host(context: dict[str, Any], **_: object) -> None:
+    """botocore would put Amazon's global host into a signed URL, and that host does not serve every region."""
+    context["use_global_endpoint"] = False
+
+
 def _body(data: bytes) -> dict[str, object]:
     """SeaweedFS checks this header, and not the CRC that boto3 adds."""
     return {"Body": data, "ContentMD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
 
 
-def _client(session: Any, silence: float) -> Any:
+def _client(session: Any, silence: float, region: str | None = None) -> Any:
     config = Config(
         connect_timeout=_SILENCE_SECONDS,
         read_timeout=silence,
@@ -277,4 +352,4 @@ def _client(session: Any, silence: float) -> Any:
         max_pool_connections=_CONNECTIONS,
         signature_version="s3v4",
     )
-    return session.client("s3", config=config)
+    return session.client("s3", region_name=region, config=config)
