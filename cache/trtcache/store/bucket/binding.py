@@ -4,6 +4,7 @@ from trtcache.errors import UnavailableError
 from trtcache.store import durable
 from trtcache.store.bucket.mirror import read_bytes
 from trtcache.store.bucket.remote import Identity, Remote
+from trtcache.store.bucket.throttling import BucketThrottledError
 from trtcache.store.layout import Layout, keys_in
 from trtcache.store.manifest import DamagedError
 from trtcache.store.outage import BucketDownError
@@ -24,8 +25,9 @@ def check_binding(layout: Layout, remote: Remote) -> None:
     """Binds a directory that has nothing to lose. One that is bound opens during an outage too, to serve its hits."""
     try:
         identity = remote.identify()
-    except BucketDownError:
-        if remote.objects.breaker.is_tripped and (bound := bound_to(layout)) and bound.url == remote.objects.url:
+    except BucketDownError as error:
+        will_pass = remote.objects.breaker.is_tripped or isinstance(error, BucketThrottledError)
+        if will_pass and (bound := bound_to(layout)) and bound.url == remote.objects.url:
             return
         raise
     # In this order, as another process may bind the directory and begin to fill it meanwhile.

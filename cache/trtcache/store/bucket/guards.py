@@ -54,9 +54,11 @@ class Guards:
 
     def _take(self, name: str, token: bytes) -> float:
         """Returns a time no later than the guard's own."""
+        held = None
         for _ in _turns():
             began = self._objects.now()
-            if self._objects.try_put(name, token, None):
+            # A held guard is only read. Where writes to a key are limited, a waiter's would delay the holder's delete.
+            if held is None and self._objects.try_put(name, token, None):
                 return began
             if (held := self._objects.read(name)) and held.data == token:
                 return held.modified

@@ -37,10 +37,15 @@ class Uses:
     def flush(self) -> None:
         """Only for a short time and without waiting for guards, as the same thread must soon read the notes again."""
         deadline = time.monotonic() + _FLUSH_SECONDS
+
+        def mark_in_time(item: _Item) -> None:
+            if time.monotonic() < deadline:  # A throttled put takes seconds.
+                self._mark(item)
+                self._noted.discard(item)
+
         with ThreadPoolExecutor(_THREADS) as pool:
             while (batch := list(self._noted)[:_BATCH]) and time.monotonic() < deadline:
-                list(pool.map(self._mark, batch))
-                self._noted.difference_update(batch)
+                list(pool.map(mark_in_time, batch))
 
     def claim(self, kind: str, key: str) -> None:
         """If the item is found in the bucket after this, it stays for most of the grace period at least.
