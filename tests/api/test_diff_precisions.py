@@ -112,6 +112,11 @@ def test_nodes_are_matched_whatever_they_were_called_in_each_build(server):
     assert changes(server, plain, int8) == changes_as_released(server, plain, int8) == expected
 
 
+def test_between_different_models_a_node_may_be_in_only_one(server):
+    plain, longer = server.build(models.conv()), server.build(models.conv(last="Tanh"))
+    assert changes(server, plain, longer) == {"last": (None, "Float")}
+
+
 def with_names(model):
     copy = type(model).FromString(model.SerializeToString())
     for place, it in enumerate(copy.graph.node):

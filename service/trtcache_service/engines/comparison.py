@@ -16,11 +16,6 @@ _NOT_QUANTIZED = {"repair", "small", "no scale", "subgraph", "unsupported weight
 def diff_engines(files: Files, first: str, second: str) -> Diff:
     old, new = files.manifest(first), files.manifest(second)
     infos = _info(files, old), _info(files, new)
-    before, after = map(_node_precisions, (old, new), infos)
-    # Equal graphs share their entries whatever their nodes are called, and list their nodes in the same order.
-    is_renamed = old.plan.graph_hash == new.plan.graph_hash and old.plan.node_names != new.plan.node_names
-    if is_renamed and all("node_precisions" in info["trtcache"] for info in infos) and len(before) == len(after):
-        before = dict(zip(after, before.values(), strict=True))
     counts = [dict(Counter(map(layer_precision, info["Layers"]))) for info in infos]  # Older infos count otherwise.
     found = differences(old.plan, new.plan)
     assert old.engine is not None
@@ -32,12 +27,25 @@ def diff_engines(files: Files, first: str, second: str) -> Diff:
         sizes=(old.engine.size, new.engine.size),
         layer_counts=(len(infos[0]["Layers"]), len(infos[1]["Layers"])),
         layers_by_precision=(counts[0], counts[1]),
-        layers=[
-            LayerChange(name=name, was=was, now=after[name])
-            for name, was in before.items()
-            if name in after and after[name] != was
-        ],
+        layers=_changed_nodes(old, new, infos),
     )
+
+
+def _changed_nodes(old: EngineManifest, new: EngineManifest, infos: tuple[Any, Any]) -> list[LayerChange]:
+    before, after = map(_node_precisions, (old, new), infos)
+    are_recorded = all("node_precisions" in info["trtcache"] for info in infos)
+    is_same_graph = old.plan.graph_hash == new.plan.graph_hash
+    # Equal graphs share their entries whatever their nodes are called, and list their nodes in the same order.
+    if is_same_graph and are_recorded and old.plan.node_names != new.plan.node_names and len(before) == len(after):
+        before = dict(zip(after, before.values(), strict=True))
+    # A node that only one engine names is a change only between different models. Otherwise TensorRT lost its name.
+    shared = [name for name in before if name in after]
+    names = before | after if not shared or (are_recorded and not is_same_graph) else shared
+    return [
+        LayerChange(name=name, was=before.get(name), now=after.get(name))
+        for name in names
+        if before.get(name) != after.get(name)
+    ]
 
 
 def _info(files: Files, manifest: EngineManifest) -> Any:
