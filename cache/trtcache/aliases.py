@@ -42,6 +42,7 @@ class AliasedEngine(BaseModel):
     target: Target
     version_compatible: bool = False
     min_compute_capability: str | None = Field(None, description="Null where the engine's types set no limit.")
+    embeds_plugins: bool = Field(False, description="It holds a library for its own operating system.")
 
     @property
     def default_capabilities(self) -> list[str]:
@@ -128,7 +129,9 @@ def _software_fits(engine: AliasedEngine, node: Node) -> bool:
     target = engine.target
     if node.backend not in (None, target.backend):
         return False
-    if node.platform and not loads_on_platform(target.backend, target.platform, node.platform):
+    platform = node.platform or target.platform
+    is_portable = not engine.embeds_plugins and loads_on_platform(target.backend, target.platform, platform)
+    if platform != target.platform and not is_portable:
         return False
     if node.version is None:
         return True

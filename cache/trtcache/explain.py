@@ -48,7 +48,7 @@ class Miss(BaseModel):
 
 
 class LayerChange(BaseModel):
-    name: str = Field(description="An ONNX node, or a layer that TensorRT added.")
+    name: str = Field(description="One of the model's own ONNX nodes.")
     was: str | None = Field(description="The precision that it runs in. Null where the engine does not have it.")
     now: str | None
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from blake3 import blake3
 
 from trtcache.capabilities import RTX, Feature
-from trtcache.errors import CalibrationRequiredError, InvalidOptionsError
+from trtcache.errors import CalibrationRequiredError, InvalidOptionsError, TargetUnavailableError
 from trtcache.io_formats import EVERY_TENSOR, LINEAR, IoFormat, resolve_formats
 from trtcache.options import AccuracyOptions, BuilderOptions, CalibrationOptions
 from trtcache.plans import (
@@ -61,6 +61,11 @@ def plan_build(
         options["profiles"] = [{name: it.model_dump() for name, it in profile.items()} for profile in profiles]
     if embeds_plugins := request.options.embed_plugins and bool(plugins.engine):
         options["embed_plugins"] = True
+        if (platform := request.options.target.platform) not in (None, choice.target.platform):
+            raise TargetUnavailableError(
+                f"An engine with embedded plugins loads only on {choice.target.platform}, not on {platform}. Leave "
+                "embed_plugins out, and load that platform's own build of each plugin there."
+            )
     if request.options.fold_constants:
         options["fold_constants"] = FOLDING_VERSION
     if min_part_nodes := request.options.partition_min_nodes if request.options.partition else None:

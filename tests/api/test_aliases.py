@@ -141,6 +141,8 @@ def test_an_rtx_engine_loads_on_linux_and_windows_but_on_no_other_architecture()
     assert (choose_engine("a", [linux], node), choose_engine("a", [linux, windows], node)) == (linux, windows)
     with pytest.raises(TargetUnavailableError):
         choose_engine("a", [linux], Node(platform="linux-aarch64"))
+    with pytest.raises(TargetUnavailableError):
+        choose_engine("a", [linux.model_copy(update={"embeds_plugins": True})], node)
 
 
 def test_a_job_that_saves_the_model_hides_the_engine_from_no_alias_diff_or_export(server):

@@ -11,6 +11,7 @@ from trtcache.store.manifest import DamagedError, Sealed
 # Raise it when a summary gains a member, or a check that a valid model can fail. Each hit by digest then needs its
 # model again, which may have been evicted. A worker runs every check whatever is remembered.
 _VERSION = 2
+_VERSION_WITH_TABLE = 3  # A supplied calibration table has checks of its own.
 
 
 class _Memo(Sealed):
@@ -42,6 +43,6 @@ class Summaries:
 def identity_of(request: BuildRequest) -> str:
     # The model's digest is not enough: two fine-tunes can have the same .onnx file.
     files = [request.model, request.external_data]
-    return hashlib.sha256(
-        canonical_json([SCHEME, _VERSION, files, request.selectors(), request.options.partition])
-    ).hexdigest()
+    version = _VERSION_WITH_TABLE if request.selectors()[0] else _VERSION
+    parts = [SCHEME, version, files, request.selectors(), request.options.partition]
+    return hashlib.sha256(canonical_json(parts)).hexdigest()

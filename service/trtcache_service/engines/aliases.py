@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
 from trtcache.aliases import MAX_ENGINES, Alias, AliasedEngine, Node, Revision, alias_name, choose_engine
 from trtcache.errors import (
@@ -101,7 +101,7 @@ class AliasService:
                 key=record.key,
                 target=record.target,
                 version_compatible=is_portable,
-                min_compute_capability=self._min_compute_capability(record.key),
+                **self._needs(record.key),
             )
             # For the default GPUs, an FP8 engine and an FP16 one have one target, but load in different places.
             gpus = [] if record.target.compute_capability else engine.default_capabilities
@@ -123,19 +123,19 @@ class AliasService:
         return current
 
     def _completed(self, revision: Revision) -> Revision:
-        """The revisions of an older trtcache do not say which GPUs each engine's number types need."""
+        """The revisions of an older trtcache lack what `_needs` gives."""
         engines = [
-            it
-            if "min_compute_capability" in it.model_fields_set
-            else it.model_copy(update={"min_compute_capability": self._min_compute_capability(it.key)})
+            it if "min_compute_capability" in it.model_fields_set else it.model_copy(update=self._needs(it.key))
             for it in revision.engines
         ]
         return Revision(**{name: getattr(revision, name) for name in Revision.model_fields} | {"engines": engines})
 
-    def _min_compute_capability(self, key: str) -> str | None:
+    def _needs(self, key: str) -> dict[str, Any]:
+        """What an engine needs of a node beyond its target."""
         if (entry := self._store.entries.manifest(key)) is None:
-            return None
-        return min_compute_capability(entry.plan.engine_target.backend, self._store.number_types(entry))
+            return {}
+        lowest = min_compute_capability(entry.plan.engine_target.backend, self._store.number_types(entry))
+        return {"min_compute_capability": lowest, "embeds_plugins": entry.plan.embeds_plugins}
 
 
 def _unknown(name: str) -> NotFoundError:
