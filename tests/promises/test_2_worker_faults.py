@@ -19,13 +19,12 @@ def _forked_worker(prepare):
 
     def run(settings, job, folder, is_wanted):
         results, results_end = multiprocessing.Pipe(duplex=False)
-        lifeline_end, lifeline = multiprocessing.Pipe(duplex=False)
 
         def work(say):
             with prepare(say):
-                worker.main(settings, job, folder, results_end, lifeline_end)
+                worker.main(settings, job, folder, results_end)
 
-        with results, results_end, lifeline, lifeline_end:
+        with results, results_end:
             code, run.said = in_child(work)
             assert code == 0
             return results.recv()

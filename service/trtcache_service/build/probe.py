@@ -6,6 +6,7 @@ import sys
 from typing import Self
 
 from trtcache.errors import UnavailableError
+from trtcache_service.build.environment import build_environment
 
 _SECONDS = 120
 
@@ -17,7 +18,12 @@ class Probe:
         command = [sys.executable, "-P", "-m", f"trtcache_service.build.{module}", *arguments]
         try:
             self._process = subprocess.Popen(
-                command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace"
+                command,
+                env=build_environment(),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                errors="replace",
             )
         except OSError as error:
             raise _failure(f"could not start: {error}") from None

@@ -1,9 +1,7 @@
 """The worker process: it runs one job's pipeline and sends back the outcome."""
 
 import faulthandler
-import fcntl
 import os
-import signal
 import time
 import traceback
 from contextlib import suppress
@@ -20,9 +18,8 @@ from trtcache_service.build.outcome import Result
 from trtcache_service.settings import Settings
 
 
-def main(settings: Settings, job: Job, folder: Path, results: Connection, lifeline: Connection) -> None:
+def main(settings: Settings, job: Job, folder: Path, results: Connection) -> None:
     os.setpgid(0, 0)  # Ctrl-C is for the parent. Not a new session, whose share of the CPU would ignore niceness.
-    _die_with_parent(lifeline)
     store = Store(settings.cache_dir, settings.index_dir)
     key = job.plan.key
     with (
@@ -56,13 +53,3 @@ def _run(store: Store, settings: Settings, job: Job, folder: Path, journal: Jour
     except Exception as error:
         journal.write("error", traceback.format_exc())
         return Failure.of(BuildFailedError(f"The build stopped on {error!r:.500}. The build log has the traceback."))
-
-
-def _die_with_parent(lifeline: Connection) -> None:
-    """Have the kernel kill this process when the pipe closes. A thread could not: TensorRT may hold the GIL."""
-    descriptor = lifeline.fileno()
-    fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
-    if lifeline.poll():  # nothing is ever sent, so it has closed already
-        os._exit(1)

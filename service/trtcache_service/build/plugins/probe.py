@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trtcache.errors import UnavailableError
+from trtcache_service.build.environment import build_environment
 from trtcache_service.build.plugins.files import PluginFile
 from trtcache_service.build.plugins.installed import MODULES, Release
 from trtcache_service.build.plugins.operators import Operator
@@ -85,6 +86,7 @@ def _run(request: dict[str, Any]) -> tuple[list[dict[str, Any]], int | None, str
         try:
             status: int | None = subprocess.run(
                 [*_TRIAL, json.dumps(request), str(answers.fileno())],
+                env=build_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
