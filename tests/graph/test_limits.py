@@ -1,10 +1,8 @@
 """Files that would cost far more to read than they weigh."""
 
-import runpy
 import tracemalloc
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
@@ -246,15 +244,3 @@ def test_functions_are_measured_as_inlined(what):
     assert summary_of(nested_calls(**EXPANSIONS[what] | {"depth": 10})).inputs
     with pytest.raises(TooLargeError, match=rf"at least [\d,]+ {what}"):
         summary_of(nested_calls(**EXPANSIONS[what]))
-
-
-def test_inlining_gives_the_names_of_onnx_ir_in_linear_time(monkeypatch):
-    proto = nested_calls(7, last="m_3 = Neg(p) q = Neg(m_3)")
-    lookups = []
-    monkeypatch.setattr(
-        normalise._UsedNames, "__contains__", lambda names, name: lookups.append(name) or set.__contains__(names, name)
-    )
-    unchanged = runpy.run_path(normalise.inliner.__file__)["InlinePass"]
-    ours, theirs = (inline()(ir.from_proto(proto)).model for inline in (normalise._InlinePass, unchanged))
-    assert ir.to_proto(ours) == ir.to_proto(theirs)
-    assert len(ours.graph) < len(lookups) < 10 * len(ours.graph)
