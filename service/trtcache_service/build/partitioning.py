@@ -11,6 +11,7 @@ from trtcache.store.manifest import FileDigest, StoredPart
 from trtcache_service.build.outcome import Partitioned, Stored
 from trtcache_service.build.partition.analysis import analyse
 from trtcache_service.build.partition.part_requests import PartRequest, Whole, part_requests
+from trtcache_service.build.partition.part_target import part_target
 from trtcache_service.build.partition.split import SavedPart, split
 from trtcache_service.build.workbench import Workbench
 
@@ -37,7 +38,8 @@ def cut_into_parts(bench: Workbench, started: float) -> Partitioned | None:
     if not cut.parts:
         return None
     data = {feed.role: bench.dataset(feed) for feed in plan.feeds()}
-    whole = Whole(loaded.model, root, loaded.request.options, loaded.keep_float, loaded.supplied_scales or None, **data)
+    options = loaded.request.options.model_copy(update={"target": part_target(plan.engine_target)})
+    whole = Whole(loaded.model, root, options, loaded.keep_float, loaded.supplied_scales or None, **data)
     requests = part_requests(
         whole, cut.parts, lambda done: bench.journal.report(Progress(step="calibrate", fraction=done))
     )

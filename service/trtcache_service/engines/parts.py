@@ -8,6 +8,7 @@ from trtcache.store.listing import part_tag
 from trtcache.store.manifest import EngineManifest, StoredPart
 from trtcache.store.store import Store
 from trtcache_service.build.outcome import Partitioned
+from trtcache_service.build.partition.part_target import part_target
 from trtcache_service.engines.local_files import Submit, submit_files
 from trtcache_service.jobs.interface import Runner
 
@@ -28,7 +29,15 @@ def submit_parts(
     for stored in whole.parts:
         record = None
         if stored.request:
-            options = stored.request.options.model_copy(update={name: getattr(asked, name) for name in _WISHES})
+            target = stored.request.options.target
+            if target.hardware_compatibility != "none":
+                # Such a target names no GPU, but the request may, and native calibration has that GPU in its key.
+                target = asked.target
+            elif isinstance(whole, EngineManifest):
+                # Older entries hold the target as it was typed, which may fit several of this machine's.
+                target = part_target(whole.plan.engine_target)
+            changes = {name: getattr(asked, name) for name in _WISHES} | {"target": target}
+            options = stored.request.options.model_copy(update=changes)
             record = submit_files(store, submit, stored.request.model_copy(update={"options": options}), paths)
             stored = stored.model_copy(update={"part": stored.part.model_copy(update={"key": record.key})})
         results.append((stored, record))
