@@ -90,10 +90,6 @@ def test_tf32_stays_on_under_the_key_that_says_so(spied):
 
 
 def test_workers_get_their_own_environment_also_from_a_new_fork_server(spied):
-    def changes():
-        return "".join(it.read_text() for it in spied.folder.glob(f"{spied.process.pid}.changes")).split()
-
-    at_the_start = changes()
     fork_server, first = _worker_and_its_environment(spied)
     fork_server.kill()
     eventually(lambda: is_gone(fork_server))
@@ -104,8 +100,11 @@ def test_workers_get_their_own_environment_also_from_a_new_fork_server(spied):
         assert not WITHHELD.keys() & environment.keys()
         assert (PASSED | {"TMPDIR": str(spied.folder), "PYTHONSAFEPATH": "1"}).items() <= environment.items()
         assert "glibc.malloc.hugetlb" in environment["GLIBC_TUNABLES"]
-    assert changes() == at_the_start
-    assert not [name for name in at_the_start if "PYTHONSAFEPATH" in name or "GLIBC" in name or "TOKEN" in name]
+    spied.build(models.conv(), {"precision": "fp16", "keep_float": ["conv1"]})  # The server loads this model too.
+    changed = (spied.folder / f"{spied.process.pid}.changes").read_text().split()
+    # `serve` hands its settings on in the first two. Typer and NumPy set and unset the others as they load.
+    expected = ("TRTCACHE_", "PROMETHEUS_", "PYDANTIC_DISABLE_PLUGINS", "OPENBLAS_MAIN_FREE")
+    assert [name for name in changed if not any(start in name for start in expected)] == []
 
 
 @pytest.mark.parametrize("module", ["trtcache_service.build.survey", "trtcache_service.build.plugins.trial"])

@@ -2,14 +2,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-import tensorrt_rtx as trt
 
-from tests.partition.helpers import floats, loaded, parsed, run
+from tests.partition.helpers import analysed, floats, loaded, parsed, run, support_of
 from tests.support import models
 from trtcache.graph.summarise import graph_hash
 from trtcache_calibration import fold
 from trtcache_calibration.fold import fold_constants
-from trtcache_service.build.partition.analysis import analyse
+from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.saved_model import save_model
 
 CHAIN = """(float[n,20] x) => (float[n,20] y) {
@@ -82,8 +81,9 @@ def test_the_amounts_of_a_pad_as_pytorch_exports_them(tmp_path):
 @pytest.mark.parametrize("nodes", ["axes = Add(zero, one)  y = ReduceSum(x, axes)", "d = Det(w)  y = Mul(x, d)"])
 def test_tensorrt_refuses_these_until_they_are_folded(tmp_path, nodes):
     proto = parsed(f"(float[2,3] x) => (float[?,?] y) {{{nodes}}}", zero=np.int64([0]), one=np.int64([1]), w=(2, 2))
-    assert not analyse(trt, loaded(proto, tmp_path), tmp_path).supported
-    assert analyse(trt, _folded(proto, tmp_path, x=floats(2, 3)), tmp_path).supported
+    assert not analysed(proto, tmp_path).supported
+    with support_of(_folded(proto, tmp_path, x=floats(2, 3)), tmp_path) as support:
+        assert analysis_of(support).supported
 
 
 def test_qdq_random_numbers_plugins_and_outputs_stay(tmp_path):

@@ -1,10 +1,11 @@
 """Models written as text, loaded as a worker loads them, and parts run as a caller runs them."""
 
+from contextlib import closing, contextmanager
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
-import tensorrt_rtx as trt
 
 from tests.support import models
 from trtcache.graph.canonical import canonical_proto
@@ -13,9 +14,16 @@ from trtcache.graph.model import Model
 from trtcache.graph.skeleton import MODEL_FILE
 from trtcache.options import Options
 from trtcache.profiles import normalise_profiles
+from trtcache.target import Target
 from trtcache_service.build.normalise import normalised
-from trtcache_service.build.partition.analysis import analyse
+from trtcache_service.build.partition.analysis import analysis_of
+from trtcache_service.build.partition.build_check import CheckOptions
 from trtcache_service.build.partition.split import split
+from trtcache_service.build.partition.support import Support
+from trtcache_service.build.tensorrt.trial_process import TrialSetup
+from trtcache_service.build.tensorrt.trials import Trials
+
+TARGET = Target(backend="tensorrt-rtx", version="1", compute_capability=[], platform="linux-x86_64")
 
 
 def parsed(text, opset=17, **weights):
@@ -47,15 +55,27 @@ def loaded(proto, folder):
     return model
 
 
-def analysed(proto, folder):
-    return analyse(trt, loaded(proto, folder), folder)
+@contextmanager
+def support_of(model, folder, **options):
+    with closing(Trials(TrialSetup(TARGET, folder))) as trials:
+        yield Support(trials, model, CheckOptions(TARGET, folder, **options))
+
+
+def analysed(proto, folder, **options):
+    with support_of(loaded(proto, folder), folder, **options) as support:
+        return analysis_of(support)
+
+
+def parts_of(model, folder, profiles, **options):
+    with support_of(model, folder, profile=next(iter(profiles), None)) as support:
+        return split(support, folder, folder / "parts", profiles=profiles, **options)
 
 
 def saved_parts(proto, folder, profiles=(), **options):
     model = loaded(proto, folder)
     if profiles:
         profiles = normalise_profiles(Options(profiles=profiles).profiles, input_specs(Model(folder / "whole.onnx")))
-    return split(trt, model, folder, folder / "parts", profiles=profiles, **options).parts
+    return parts_of(model, folder, profiles, **options)
 
 
 def layout(parts):

@@ -1,12 +1,10 @@
 import numpy as np
 import onnx
 import pytest
-import tensorrt_rtx as trt
 
-from tests.partition.helpers import analysed, loaded, parsed
+from tests.partition.helpers import analysed, parsed
 from tests.support import models
-from trtcache_service.build.partition.analysis import analyse
-from trtcache_service.build.partition.parser import Parser
+from trtcache_service.build.tensorrt.trials import Trials
 
 
 def _reasons(faults):
@@ -102,17 +100,10 @@ def test_an_input_of_a_foreign_type_is_named(tmp_path):
 def test_repeated_faults_do_not_each_cost_a_parse_of_the_rest(tmp_path, monkeypatch):
     body = " ".join(f"r{n} = ReduceSum(t{n}, axes)  t{n + 1} = Add(r{n}, x)" for n in range(60))
     proto = parsed(f"(float[2,2] x, int64[1] axes) => (float[?] t60) {{ t0 = Relu(x) {body} }}")
-    parse, sizes = Parser.parse, []
-    monkeypatch.setattr(Parser, "parse", lambda self, it: sizes.append(len(it.graph.node)) or parse(self, it))
+    parse, sizes = Trials.parse, []
+    monkeypatch.setattr(Trials, "parse", lambda self, it: sizes.append(len(it.graph.node)) or parse(self, it))
     assert len(analysed(proto, tmp_path).unsupported) == 60
     assert sum(sizes) < 8 * len(proto.graph.node)
-
-
-def test_a_tensorrt_with_no_flag_for_strong_typing_is_not_asked_for_one(tmp_path):
-    class Newer:
-        Builder, Logger, OnnxParser = trt.Builder, trt.Logger, trt.OnnxParser
-
-    assert analyse(Newer, loaded(models.dense(), tmp_path), tmp_path).supported
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
-import tensorrt_rtx as trt
 from huggingface_hub import hf_hub_download
 
 from tests.partition import helpers
@@ -21,7 +20,6 @@ from trtcache.profiles import normalise_profiles
 from trtcache_calibration.datasets import Dataset
 from trtcache_calibration.tables import parse_table
 from trtcache_service.build.partition.part_requests import Whole, part_requests
-from trtcache_service.build.partition.split import split
 
 TEXT = """(float[n,32] x) => (float[n,32] y, float[n,1] z) {
     a = MatMul(x, w1)  b = Tanh(a)  "/block/c:0" = Reshape(b, cubes)  d = Det("/block/c:0")  m = ReduceMax(x)
@@ -38,7 +36,7 @@ def _model():
 def _requests(proto, folder, options, data=None, **members):
     model, options = helpers.loaded(proto, folder), Options(**options)
     inputs = input_specs(Model(folder / "whole.onnx"))
-    parts = split(trt, model, folder, folder / "parts", profiles=normalise_profiles(options.profiles, inputs)).parts
+    parts = helpers.parts_of(model, folder, normalise_profiles(options.profiles, inputs))
     if data is not None:
         (folder / "data").write_bytes(models.as_bytes(data))
         members["calibration_data"] = Dataset(folder / "data", inputs, options.calibration.batch_size)

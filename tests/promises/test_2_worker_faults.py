@@ -10,6 +10,7 @@ import pytest
 from tests.support.desk import Desk, Order, recording
 from tests.support.steps import NEED_SPACE, in_child, stepping
 from trtcache.errors import BuildFailedError, OutOfMemoryError, TrtcacheError
+from trtcache_service.build.outcome import Fallback
 from trtcache_service.jobs import worker
 from trtcache_service.jobs.supervise import run_in_worker
 
@@ -22,12 +23,14 @@ def _forked_worker(prepare):
 
         def work(say):
             with prepare(say):
-                worker.main(settings, job, folder, results_end)
+                worker.main(settings, job, folder, None, results_end)
 
         with results, results_end:
             code, run.said = in_child(work)
             assert code == 0
-            return results.recv()
+            while isinstance(result := results.recv(), Fallback):
+                pass
+            return result
 
     return run
 

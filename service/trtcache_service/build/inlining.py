@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from trtcache.errors import UnsupportedOperatorError
-from trtcache_calibration.single_nodes import subgraphs
 
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
@@ -50,8 +49,10 @@ class _Inliner:
         self._node_names.reserve(node.name for node in graph)
         for node in graph:  # The loop also reaches the nodes that it inserts, which may be calls themselves.
             if (function := self._model.functions.get(node.op_identifier())) is None:
-                for subgraph in subgraphs(node):
-                    self.inline_calls(subgraph)
+                for attribute in (it for it in node.attributes.values() if it.type in _GRAPH_TYPES):
+                    is_one = attribute.type == ir.AttributeType.GRAPH
+                    for subgraph in [attribute.as_graph()] if is_one else attribute.as_graphs():
+                        self.inline_calls(subgraph)
                 continue
             self._import_opsets(function)
             body = _BodyCopy(node, function, self._node_names, self._value_names)

@@ -31,4 +31,11 @@ class Stored:
     """The worker has published all that there is: a table, an analysis, or the model of an engine that was there."""
 
 
+@dataclass(frozen=True)
+class Fallback:
+    """Sent while a worker looks for the cause of a failure: the result if it is stopped. None takes that back."""
+
+    failure: Failure | None
+
+
 Result = Outcome | Partitioned | Stored | Failure

@@ -6,13 +6,14 @@ import time
 import onnx_ir as ir
 
 from trtcache.accuracy import Accuracy, GpuAccuracy
-from trtcache.errors import InvalidModelError, UnsupportedOperatorError
+from trtcache.errors import InvalidModelError, InvalidOptionsError, TrtcacheError, UnsupportedOperatorError
 from trtcache.keys import plan_build, plan_calibration
 from trtcache.record import Progress
 from trtcache.store import durable
 from trtcache.store.entries import keeps_engine
 from trtcache.store.layout import engine_name
 from trtcache_service.build.boundary import Boundary
+from trtcache_service.build.diagnosis.explanation import explain, without_verdict
 from trtcache_service.build.engine_info import Structure, engine_info, inspected, logged
 from trtcache_service.build.gpu.engine import LoadedEngine
 from trtcache_service.build.gpu.trial import Trial
@@ -24,16 +25,17 @@ from trtcache_service.build.precision import AS_QUANTIZED, PrecisionSteps
 from trtcache_service.build.saved_model import save_model
 from trtcache_service.build.tensorrt.backend import Backend
 from trtcache_service.build.tensorrt.builder import Builder, BuiltEngine
+from trtcache_service.build.tensorrt.failures import NotBuiltError
 from trtcache_service.build.workbench import Workbench
 
 _NOTHING_LOWERED = Accuracy(checked=False, layers=0, layers_lowered=0)
 
 
-def run_job(bench: Workbench, started: float) -> Outcome | Partitioned | Stored:
-    """What is to be published is left in the job's folder."""
+def run_job(bench: Workbench, started: float, crash: TrtcacheError | None = None) -> Outcome | Partitioned | Stored:
+    """What is to be published is left in the job's folder. With `crash`, TensorRT is known to crash on this job."""
     job = bench.job
     result = (
-        _make_engine(bench, started)
+        _make_engine(bench, started, crash)
         if job.makes_engine
         else _make_table(bench)
         if job.makes_table
@@ -53,11 +55,14 @@ def _make_table(bench: Workbench) -> Stored:
         lambda: plan_calibration(request, loaded.summary, loaded.selection, lambda: bench.targets, digests)
     )
     bench.fold()
-    PrecisionSteps(bench).publish_table(plan.calibration)
+    try:
+        PrecisionSteps(bench).publish_table(plan.calibration)
+    except NotBuiltError as failure:  # in TensorRT's own calibrator
+        raise without_verdict(failure.error) from None
     return Stored()
 
 
-def _make_engine(bench: Workbench, started: float) -> Outcome | Partitioned | Stored:
+def _make_engine(bench: Workbench, started: float, crash: TrtcacheError | None) -> Outcome | Partitioned | Stored:
     request, plan, plugins = bench.job.request, bench.job.plan, bench.plugins
     bench.confirm_key(
         lambda: plan_build(request, bench.loaded.summary, bench.targets, bench.loaded.selection, plugins.digests)
@@ -76,17 +81,22 @@ def _make_engine(bench: Workbench, started: float) -> Outcome | Partitioned | St
         calibration = steps.publish_table(plan.calibration) if plan.calibration else None
         is_lowered = plan.lowering or calibration
         lowered = steps.lower(plan.lowering or AS_QUANTIZED, bench.new_scratch("lowered")) if is_lowered else None
-    except (UnsupportedOperatorError, InvalidModelError):
-        Builder(backend).check_operators(loaded.model)  # ONNX Runtime names only the first operator that it lacks
-        raise
-    model = boundary.retyped(lowered.model if lowered else loaded.model)
+    except NotBuiltError as failure:  # in TensorRT's own calibrator
+        return _after_failure(bench, started, failure, loaded.model)
+    except (UnsupportedOperatorError, InvalidModelError, InvalidOptionsError) as error:
+        # These ask for a change of precision or of data, which cannot help if TensorRT lacks an operator.
+        return _after_failure(bench, started, NotBuiltError(error, ""), None)
+    unformatted = lowered.model if lowered else loaded.model
+    model = boundary.retyped(unformatted)
 
     if request.options.debug.save_model:
         bench.store.models.publish(plan.key, lambda folder: save_model(model, bench.store.layout.root, folder))
         if (entry := bench.store.whole_entry(plan.key)) and keeps_engine(entry):
             return Stored()
 
-    engine = _build(bench, model, boundary, embedded)
+    engine = NotBuiltError(crash, "") if crash else _build(bench, model, boundary, embedded)
+    if isinstance(engine, NotBuiltError):
+        return _after_failure(bench, started, engine, unformatted)
     accuracy = lowered.accuracy if lowered else None
     if backend.choice.can_load:
         structure, on_gpu, gpu_warnings = _prove(bench, model, engine)
@@ -104,15 +114,31 @@ def _make_engine(bench: Workbench, started: float) -> Outcome | Partitioned | St
     )
 
 
-def _build(bench: Workbench, model: ir.Model, boundary: Boundary, embedded: list[str]) -> BuiltEngine:
+def _build(bench: Workbench, model: ir.Model, boundary: Boundary, embedded: list[str]) -> BuiltEngine | NotBuiltError:
     """The builder's memory, on the GPU too, is free again when this returns."""
     plan = bench.job.plan
     prepare_heap(sum(it.const_value.nbytes for it in model.graph.initializers.values() if it.const_value is not None))
     builder = Builder(bench.backend, for_dla=plan.builder.dla_core is not None)
     bench.journal.report(Progress(step="parse"))
-    builder.parse(model)
-    builder.set_layouts(*boundary.layouts())
-    return builder.build(plan, bench.loaded.summary.inputs, bench.folder / engine_name(plan.key), embedded)
+    destination = bench.folder / engine_name(plan.key)
+    try:
+        builder.parse(model)
+        builder.set_layouts(*boundary.layouts())
+        return builder.build(plan, bench.loaded.summary.inputs, destination, embedded)
+    except NotBuiltError as failure:
+        destination.unlink(missing_ok=True)
+        return failure.with_traceback(None)  # Its frames would keep the builder alive.
+
+
+def _after_failure(bench: Workbench, started: float, failure: NotBuiltError, model: ir.Model | None) -> Partitioned:
+    """Partition the model if that is allowed and helps. Otherwise raise an error that explains the failure."""
+    bench.set_fallback(without_verdict(failure.error))
+    if bench.job.plan.min_part_nodes and (partitioned := cut_into_parts(bench, started, has_failed=True)):
+        return partitioned
+    with bench.using_trials():
+        bench.journal.report(Progress(step="analyse", phase="looking for the cause of a failure"))
+        error = explain(bench, failure, model)
+    raise error
 
 
 def _prove(bench: Workbench, model: ir.Model, built: BuiltEngine) -> tuple[Structure, GpuAccuracy, list[str]]:

@@ -1,11 +1,12 @@
 """What every job begins with: its model, its TensorRT and its plugins, checked against its key."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from trtcache.errors import InvalidOptionsError, TargetUnavailableError, UnavailableError
+from trtcache.errors import InvalidOptionsError, TargetUnavailableError, TrtcacheError, UnavailableError
 from trtcache.plans import DataPlan, Plan
 from trtcache.record import Progress
 from trtcache.store.jobs import Job
@@ -21,11 +22,23 @@ from trtcache_service.build.load import load_job
 from trtcache_service.build.plugins.loading import LoadedPlugins, load_plugins
 from trtcache_service.build.survey import survey
 from trtcache_service.build.tensorrt.backend import Backend
+from trtcache_service.build.tensorrt.trial_process import TrialSetup
+from trtcache_service.build.tensorrt.trials import Trials
 from trtcache_service.settings import Settings
 
 
 class Workbench:
-    def __init__(self, store: Store, settings: Settings, job: Job, folder: Path, journal: Journal) -> None:
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        job: Job,
+        folder: Path,
+        journal: Journal,
+        set_fallback: Callable[[TrtcacheError | None], None],
+    ) -> None:
+        """`set_fallback` sets the error that the job fails with if this process is stopped."""
+        self.set_fallback = set_fallback
         self.store, self.job, self.folder, self.journal = store, job, folder, journal
         self._settings = settings
         self.scratch = folder / "scratch"  # the rest of `folder` is published
@@ -44,6 +57,22 @@ class Workbench:
     @cached_property
     def backend(self) -> Backend:
         return Backend(choose(self.targets, self.job.request.options.target), self.store.layout, self.journal)
+
+    @cached_property
+    def trials(self) -> Trials:
+        """The first use waits for a GPU, because classic TensorRT parses only with one."""
+        gpu = self.backend.device.gpu if self.backend.device else None
+        setup = TrialSetup(self.backend.choice.target, self.store.layout.root, gpu, self.plugins)
+        return Trials(setup, self._settings.build_memory)
+
+    @contextmanager
+    def using_trials(self) -> Iterator[Trials]:
+        """The trial process ends with the block, so that its memory is free for what follows."""
+        earlier = self.trials.builds
+        with closing(self.trials):
+            yield self.trials
+        if builds := self.trials.builds - earlier:
+            self.journal.write("info", f"Made {builds} trial build{'s' if builds > 1 else ''}.")
 
     def confirm_key(self, plan_again: Callable[[], Plan]) -> None:
         """The key must be that of the model, the TensorRT, the GPU and the plugins that this process really has."""
@@ -69,5 +98,5 @@ class Workbench:
         return open_feed(self.store.layout.blob(feed.data), feed, self.loaded.request, self.loaded.summary)
 
     def new_scratch(self, name: str) -> Path:
-        (path := self.scratch / name).mkdir()
+        (path := self.scratch / name).mkdir(exist_ok=True)
         return path

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import shutil
 import time
 import traceback
 from contextlib import suppress
@@ -14,14 +15,21 @@ from trtcache.store.durable import disk_error
 from trtcache.store.jobs import Job
 from trtcache.store.store import Store
 from trtcache_service.build.journal import Journal
-from trtcache_service.build.outcome import Result
+from trtcache_service.build.outcome import Fallback, Result
 from trtcache_service.settings import Settings
 
 
-def main(settings: Settings, job: Job, folder: Path, results: Connection) -> None:
+def main(settings: Settings, job: Job, folder: Path, crash: Failure | None, results: Connection) -> None:
+    """With `crash`, an earlier worker of this job has crashed, and this one is to find out on what."""
     os.setpgid(0, 0)  # Ctrl-C is for the parent. Not a new session, whose share of the CPU would ignore niceness.
     store = Store(settings.cache_dir, settings.index_dir)
     key = job.plan.key
+    if crash:
+        progress = store.jobs.latest_progress(key)
+        if progress is None or progress.step not in ("parse", "build"):  # It was not TensorRT, on this model.
+            results.send(crash)
+            return
+        _empty(folder)
     with (
         suppress(FileNotFoundError),  # the job was removed while this process started
         store.jobs.log_path(key).open("ab", buffering=0) as log,
@@ -31,17 +39,38 @@ def main(settings: Settings, job: Job, folder: Path, results: Connection) -> Non
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
         faulthandler.enable(2)
-        results.send(_run(store, settings, job, folder, Journal(log, events, job.request.options.debug.log_level)))
+        journal = Journal(log, events, job.request.options.debug.log_level)
+        results.send(_run(store, settings, job, folder, journal, crash, results))
 
 
-def _run(store: Store, settings: Settings, job: Job, folder: Path, journal: Journal) -> Result:
+def _empty(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _run(
+    store: Store,
+    settings: Settings,
+    job: Job,
+    folder: Path,
+    journal: Journal,
+    crash: Failure | None,
+    results: Connection,
+) -> Result:
     # Heavy, and the server imports this module too.
     from trtcache_service.build.pipeline import run_job
     from trtcache_service.build.workbench import Workbench
 
+    def set_fallback(error: TrtcacheError | None) -> None:
+        results.send(Fallback(Failure.of(error) if error else None))
+
     started = time.monotonic()
     try:
-        return run_job(Workbench(store, settings, job, folder, journal), started)
+        bench = Workbench(store, settings, job, folder, journal, set_fallback)
+        return run_job(bench, started, crash.to_error() if crash else None)
     except TrtcacheError as error:
         return Failure.of(error)
     except OSError as error:

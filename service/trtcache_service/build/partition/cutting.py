@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from trtcache.parts import Group, Tensor
+from trtcache_calibration.cast_operators import SHAPE_READERS
 from trtcache_calibration.facts import Fact, Facts
 from trtcache_calibration.single_nodes import subgraphs
 
@@ -58,6 +59,13 @@ class Cutter:
     def alone(self, node: ir.Node, copied: Collection[ir.Node]) -> Cut:
         cut = self.gather([node], copied)
         return Cut(cut.nodes, cut.weights, cut.inputs, tuple(value for value in node.outputs if value.name))
+
+    def with_loose_ends(self, cut: Cut) -> Cut:
+        """The cut with the outputs that make a builder compute all its nodes: the results that none of them reads."""
+        read = {value for node in cut.nodes if node.op_type not in SHAPE_READERS for value in self.reads[node]}
+        results = (value for node in cut.nodes for value in node.outputs)
+        outputs = tuple(it for it in results if it.is_graph_output() or (it.uses() and it not in read))
+        return Cut(cut.nodes, cut.weights, cut.inputs, outputs)
 
     def proto(self, cut: Cut, facts: Facts) -> onnx.ModelProto:
         """Its large weights stay in their files."""

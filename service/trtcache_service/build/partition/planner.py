@@ -1,17 +1,15 @@
-"""Moving nodes out of the engines until every engine parses, and every tensor between two stages can pass."""
+"""Moving nodes out of the engines until every engine builds, and every tensor between two stages can pass."""
 
 from collections import ChainMap
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from trtcache_calibration.facts import SIZE_TYPES, Fact, Type
+from trtcache_calibration.facts import SIZE_TYPES, Fact
 from trtcache_service.build.partition.ranges import Ranges
-from trtcache_service.build.partition.stages import Stage, arrange, copied_nodes
+from trtcache_service.build.partition.stages import BOUNDARY_TYPES, Stage, arrange, copied_nodes
 from trtcache_service.build.partition.support import Support
 
-# TensorRT takes these as inputs and outputs, and changes none of them.
-_BOUNDARY_TYPES = {*SIZE_TYPES, Type.FLOAT, Type.FLOAT16, Type.BFLOAT16, Type.INT8, Type.UINT8, Type.BOOL}
 _MAX_RANK = 8
 
 
@@ -42,8 +40,10 @@ class Planner:
             for stage in stages:
                 if stage.is_engine and self._has_good_boundary(stage):
                     self._parse(stage)
-            if len(self._support.unsupported) + len(self.stranded) == before:
-                return stages
+            if len(self._support.unsupported) + len(self.stranded) == before:  # Every engine parses.
+                results = [self._support.check_build(stage.cut, self.copied) for stage in stages if stage.is_engine]
+                if all(results):
+                    return stages
 
     def _spread(self) -> bool:
         """A tensor that cannot pass keeps the nodes on both its sides out. Returns whether that took any out."""
@@ -129,7 +129,7 @@ class Planner:
             return (
                 f"the type of {value.name!r} is unknown; declare what custom operators give in the model's value_info"
             )
-        if fact.dtype not in _BOUNDARY_TYPES:
+        if fact.dtype not in BOUNDARY_TYPES:
             return f"{value.name!r} is {fact.type_name}, which cannot enter or leave an engine unchanged"
         return None
 

@@ -76,7 +76,7 @@ class Ranges:
     def _at(self, point: _Point, where: str | None) -> tuple[dict[ir.Value, _Numbers], dict[ir.Value, _Numbers]]:
         """The shapes and the values that are known there. `where` names a point at which the model must run."""
         inputs = self._inference.inputs
-        facts = self._inference.run({value: _given(inputs[value], numbers) for value, numbers in point.items()})
+        facts = self._inference.run({value: fact_at(inputs[value], numbers) for value, numbers in point.items()})
         for node, failure in self._inference.failures.items() if where else ():
             # A branch that is not taken need not fit.
             if node not in self._doubted and any(node.graph is value.graph for value in point):
@@ -113,7 +113,8 @@ def _is_shape(fact: Fact, numbers: list[int]) -> bool:
     return fact.dtype in SIZE_TYPES and fact.volume == len(numbers)
 
 
-def _given(fact: Fact, numbers: list[int]) -> Fact:
+def fact_at(fact: Fact, numbers: list[int]) -> Fact:
+    """An input at one bound of a profile, which gives its shape, or its values if it is itself a shape."""
     return fact.holding(tuple(numbers)) if _is_shape(fact, numbers) else fact._replace(shape=tuple(numbers))
 
 

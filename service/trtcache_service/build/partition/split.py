@@ -1,16 +1,15 @@
 """Splitting a model into engine parts and ONNX parts, each a model of its own."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import onnx_ir as ir
-
-from trtcache.errors import UnsupportedOperatorError, listed
+from trtcache.errors import UnsupportedOperatorError
 from trtcache.options import DEFAULT_MIN_NODES, Profile
 from trtcache.parts import Analysis, NodeFault, Part
+from trtcache_calibration.cast_operators import LOWERABLE, MOVERS, operator
+from trtcache_calibration.facts import Type
+from trtcache_service.build.diagnosis.wording import as_members, describe_faults, export_advice
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.planner import Planner
 from trtcache_service.build.partition.ranges import Ranges
@@ -26,35 +25,25 @@ class SavedPart:
     external_data: dict[str, Path]  # by location; empty unless the part is over 2 GB
 
 
-@dataclass(frozen=True)
-class Split:
-    analysis: Analysis
-    parts: list[SavedPart]  # in the order in which they run; none if the whole model is supported
-
-
 def split(
-    trt: Any,
-    model: ir.Model,
+    support: Support,
     weights_dir: Path,
     folder: Path,
     *,
     profiles: Sequence[Profile] = (),
     min_nodes: int = DEFAULT_MIN_NODES,
-) -> Split:
-    """Writes part n into `folder/<n>/`. `profiles` are as `normalise_profiles` gives them. `model` is not changed."""
-    with closing(Support(trt, model, weights_dir)) as support:
-        return _split(support, weights_dir, folder, profiles, min_nodes)
+) -> list[SavedPart]:
+    """The parts in the order in which they run, or none if the whole model is supported. Part n is in `folder/<n>/`.
 
-
-def _split(support: Support, weights_dir: Path, folder: Path, profiles: Sequence[Profile], min_nodes: int) -> Split:
+    `profiles` are as `normalise_profiles` gives them. The model is not changed.
+    """
+    # The real build is the best trial of a model that parses, and costs nothing more if it succeeds.
+    if support.parses_whole and not support.options.has_failed:
+        return []
     analysis = analysis_of(support)
     if analysis.supported:
-        return Split(analysis, [])
-    facts = support.facts
-    ranges = Ranges(support.inference, facts, profiles)
-    for value, fact in facts.items():
-        if fact.dtype and fact.shape is None and (rank := ranges.rank(value)) is not None:
-            facts[value] = fact._replace(shape=(None,) * rank)
+        return []
+    facts, ranges = support.facts, _ranges(support, profiles)
     planner = Planner(support, min_nodes, ranges)
     stages = planner.plan()
     too_few = f"its group has fewer than {min_nodes} nodes (partition_min_nodes)"
@@ -69,12 +58,45 @@ def _split(support: Support, weights_dir: Path, folder: Path, profiles: Sequence
         for index, stage in enumerate(stages)
     ]
     if not any(stage.is_engine for stage in stages):
-        raise _no_engine([fault for part in parts for fault in part.reasons], analysis)
+        has_small_group = any(stage.is_engine for stage in Planner(support, 1, ranges).plan())
+        raise _no_engine([fault for part in parts for fault in part.reasons], analysis, has_small_group)
     saved = []
     for part, stage in zip(parts, stages, strict=True):
         path, *data = save_proto(support.cutter.proto(stage.cut, facts), weights_dir, folder / str(part.index))
         saved.append(SavedPart(part, path, {file.name: file for file in data}))
-    return Split(analysis, saved)
+    return saved
+
+
+def partition_remedy(support: Support, profiles: Sequence[Profile]) -> str | None:
+    """The options that would split a model which has been analysed, or None if no part of it can be an engine."""
+    ranges = _ranges(support, profiles)
+    for min_nodes in (DEFAULT_MIN_NODES, 1):
+        if engines := [stage for stage in Planner(support, min_nodes, ranges).plan() if stage.is_engine]:
+            changes = [] if min_nodes == DEFAULT_MIN_NODES else ["partition_min_nodes 1"]
+            if support.options.precision and not any(_can_be_cast(support, stage) for stage in engines):
+                changes.append("precision fp32")
+            others = f", with {' and '.join(changes)}," if changes else ""
+            return f"`partition`{others} to build engines of the rest and leave this to ONNX Runtime"
+    return None
+
+
+def _can_be_cast(support: Support, stage: Stage) -> bool:
+    """A request for 16 bits is refused unless some part has a layer that computes in them."""
+    for node in stage.cut.nodes:
+        types = {support.facts[value].dtype for value in node.outputs}
+        if types & {Type.FLOAT16, Type.BFLOAT16} or (Type.FLOAT in types and operator(node) in LOWERABLE - MOVERS):
+            return True
+    return False
+
+
+def _ranges(support: Support, profiles: Sequence[Profile]) -> Ranges:
+    """A rank that only the profiles give is added to the facts."""
+    facts = support.facts
+    ranges = Ranges(support.inference, facts, profiles)
+    for value, fact in facts.items():
+        if fact.dtype and fact.shape is None and (rank := ranges.rank(value)) is not None:
+            facts[value] = fact._replace(shape=(None,) * rank)
+    return ranges
 
 
 def _reasons(stage: Stage, support: Support, planner: Planner, too_few: str) -> list[NodeFault]:
@@ -94,10 +116,13 @@ def _profiles(stage: Stage, support: Support, planner: Planner, ranges: Ranges) 
     return list(profiles.values())
 
 
-def _no_engine(faults: list[NodeFault], analysis: Analysis) -> UnsupportedOperatorError:
-    nodes = listed((f"{it.operator} node {it.node!r} ({it.reason})" for it in faults), "; ")
+def _no_engine(faults: list[NodeFault], analysis: Analysis, has_small_group: bool) -> UnsupportedOperatorError:
+    unsupported = {fault.node: fault for fault in analysis.unsupported}
+    nodes = describe_faults([unsupported.get(fault.node, fault) for fault in faults])
+    remedies = ["Set partition_min_nodes to 1."] if has_small_group else []
+    if analysis.unsupported:
+        remedies.append(export_advice(analysis.unsupported, is_only_remedy=not remedies))
     return UnsupportedOperatorError(
-        f"No part of this model can be an engine: {nodes or 'it has no nodes'}. Lower partition_min_nodes, or export "
-        "the model without the unsupported nodes.",
-        nodes=[fault.model_dump(exclude_none=True) for fault in analysis.unsupported[:1000]],
+        " ".join([f"No part of this model can be an engine: {nodes or 'it has no nodes'}.", *remedies]),
+        nodes=as_members(analysis.unsupported),
     )

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtcache.graph.quantization import QDQ
-from trtcache_calibration.facts import Fact, Facts
+from trtcache_calibration.cast_operators import SHAPE_READERS
+from trtcache_calibration.facts import SIZE_TYPES, Fact, Facts, Type
 from trtcache_calibration.single_nodes import is_computable
 from trtcache_service.build.partition.cutting import Cut, Cutter
 
-_SHAPE_READERS = ("Shape", "Size")
+# TensorRT takes these as inputs and outputs, and changes none of them.
+BOUNDARY_TYPES = {*SIZE_TYPES, Type.FLOAT, Type.FLOAT16, Type.BFLOAT16, Type.INT8, Type.UINT8, Type.BOOL}
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def copied_nodes(cutter: Cutter, facts: Facts, excluded: Container[ir.Node]) -> 
             if not constants.issuperset(reads[1:]):
                 continue
         elif is_computable(node) and (
-            node.op_type in _SHAPE_READERS
+            node.op_type in SHAPE_READERS
             or (
                 all(value in sizes or value in constants for value in reads)
                 and all(facts.get(value, Fact()).is_small for value in node.outputs)

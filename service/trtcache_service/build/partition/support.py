@@ -1,8 +1,7 @@
 """Finding every node that TensorRT cannot take, although its parser stops looking at the first."""
 
 from collections.abc import Collection
-from pathlib import Path
-from typing import Any
+from functools import cached_property
 
 import onnx
 import onnx_ir as ir
@@ -11,32 +10,42 @@ from trtcache.parts import NodeFault
 from trtcache_calibration.facts import Fact, Facts
 from trtcache_calibration.inference import Inference
 from trtcache_calibration.single_nodes import subgraphs
+from trtcache_service.build.partition.build_check import BuildCheck, CheckOptions, Misfit
 from trtcache_service.build.partition.cutting import Cut, Cutter, inner_nodes
-from trtcache_service.build.partition.parser import Parser, Verdict
+from trtcache_service.build.partition.pieces import Pieces
 from trtcache_service.build.partition.refusals import foreign_type, is_foreign, is_namesake, refusal
+from trtcache_service.build.partition.stages import copied_nodes
+from trtcache_service.build.tensorrt.messages import NO_REASON
+from trtcache_service.build.tensorrt.trial_process import ParseResult
+from trtcache_service.build.tensorrt.trials import Trials
 
 _STOPPER = "trtcache.NoSuchOperator"
 
 
 class Support:
-    def __init__(self, trt: Any, model: ir.Model, weights_dir: Path) -> None:
+    def __init__(self, trials: Trials, model: ir.Model, options: CheckOptions) -> None:
+        self.options = options
         self.cutter = Cutter(model)
         self.unsupported: dict[ir.Node, str] = {}
         self.warnings: list[str] = []
-        self._parser = Parser(trt, weights_dir)
+        self._trials = trials
         self._by_name = {node.name: node for node in self.cutter.places}
         self._owners = {inner: node for node in self.cutter.places for graph in subgraphs(node) for inner in graph}
-        self._verdicts: dict[Cut, Verdict] = {}
+        self._verdicts: dict[Cut, ParseResult] = {}
         self._sought: set[tuple[str, str]] = set()
         self._opened: set[ir.Node] = set()
+        self._first_fault = ("", "")  # the node's name and the reason, from the parse of the whole model
         self.inference = Inference(model, use_declared=True, oracle=self._results_of)
         self.facts = self.inference.run()
 
-    def close(self) -> None:
-        self._parser.close()
+    @cached_property
+    def build_check(self) -> BuildCheck:
+        pieces = Pieces(self.cutter, self.inference, self.facts, self.options.profile or {})
+        return BuildCheck(self._trials, pieces, self.options)
 
-    def check_whole(self) -> bool:
-        """Whether the model can be built as it is. If not, the faults that need no cutting are found."""
+    @cached_property
+    def parses_whole(self) -> bool:
+        """Whether the parser takes the model as it is. If not, the faults that need no cutting are found."""
         graph = self.cutter.model.graph
         for node in self.cutter.places:
             if reason := refusal(node, self.facts):
@@ -47,9 +56,10 @@ class Support:
             elif fact.shape is None and value in self.inference.inputs:
                 self.warnings.append(f"The model gives input {value.name!r} no rank. Give it one with a profile.")
         if not (self.unsupported or self.warnings):
-            faults = self._parser.parse(ir.to_proto(self.cutter.model)).faults
+            faults = self._trials.parse(ir.to_proto(self.cutter.model)).faults
             if not faults:
                 return True
+            self._first_fault = next(iter(faults.items()))
             self.warnings += [
                 f"TensorRT cannot parse the whole model: {it}." for name, it in faults.items() if not name
             ]
@@ -59,7 +69,7 @@ class Support:
                 self._blame(node, reason)
         return False
 
-    def check(self, cut: Cut, copied: Collection[ir.Node]) -> Verdict:
+    def check(self, cut: Cut, copied: Collection[ir.Node]) -> ParseResult:
         """Parses the cut. If that fails, at least one more of its nodes is unsupported afterwards."""
         verdict = self._parse(cut)
         if not verdict.faults:
@@ -71,12 +81,31 @@ class Support:
         if self.unsupported.keys().isdisjoint(cut.nodes):  # the fault names no node, as for a weight's type
             for node in cut.nodes:
                 self.check_alone(node, copied)
+        if self.unsupported.keys().isdisjoint(cut.nodes):  # It shows only among other nodes, as a crash may.
+            self.check_build(cut, copied, has_failed=True)
         if self.unsupported.keys().isdisjoint(cut.nodes):
             for node in cut.nodes:
                 self._blame(
                     node, f"TensorRT cannot parse the group that it is in: {next(iter(verdict.faults.values()))}"
                 )
         return verdict
+
+    def check_build(self, cut: Cut, copied: Collection[ir.Node], *, has_failed: bool = False) -> bool:
+        """Whether trial builds find no fault in the cut. If they do, more of its nodes are unsupported afterwards."""
+        faults = self.build_check.faults(cut, copied, has_failed=has_failed)
+        for node, reason in faults.items():
+            self._blame(node, reason)
+        return not faults
+
+    def as_misfit(self, fault: NodeFault) -> Misfit | None:
+        """A node is also unsupported if the model gives it operands that no runtime could run it on."""
+        node = self._by_name[fault.node]
+        piece = self.build_check.pieces.piece([node], (), copied_nodes(self.cutter, self.facts, ()))
+        is_misfit = piece and piece.has_own_sizes and self.build_check.is_misfit(piece, fault.reason)
+        return Misfit(node, fault.reason) if is_misfit else None
+
+    def node_named(self, name: str) -> ir.Node:
+        return self._by_name[name]
 
     def check_alone(self, node: ir.Node, copied: Collection[ir.Node]) -> None:
         if node not in self.unsupported and (reason := self._fault_alone(node, copied)):
@@ -90,6 +119,12 @@ class Support:
                 for inner in reversed(inner_nodes(node)):
                     self.check_alone(inner, copied)
 
+    def check_leftover(self) -> None:
+        """A fault of the whole model can lie with a node that is in no group, such as one that computes a constant."""
+        name, reason = self._first_fault
+        if not self.unsupported and name in self._by_name:
+            self._blame(self._by_name[name], reason)
+
     def faults(self, reasons: dict[ir.Node, str]) -> list[NodeFault]:
         nodes = sorted(reasons, key=self.cutter.places.__getitem__)
         owners = (self._owners.get(node) for node in nodes)
@@ -101,6 +136,8 @@ class Support:
         ]
 
     def _blame(self, node: ir.Node, reason: str) -> None:
+        if reason == NO_REASON and node.inputs and node.inputs[-1] is None:
+            reason = "its list of inputs ends with an empty name, which TensorRT's parser needs to be left out"
         self.unsupported.setdefault(node, reason)
         if (owner := self._owners.get(node)) is not None:
             self._blame(owner, f"it holds the unsupported {node.op_type} node {node.name!r}")
@@ -116,7 +153,7 @@ class Support:
             onnx.helper.make_tensor_value_info(it, onnx.TensorProto.FLOAT, []) for it in dict.fromkeys(names)
         )
         graph.node.insert(0, onnx.helper.make_node(_STOPPER, [], [_STOPPER], name=_STOPPER))
-        faults = self._parser.parse(proto).faults
+        faults = self._trials.parse(proto).faults
         if next(iter(faults), None) != _STOPPER:
             return  # it went by another order, so its faults may come from the made-up types
         nodes = {self._by_name[name]: reason for name, reason in faults.items() if name in self._by_name}
@@ -142,17 +179,13 @@ class Support:
             return self._fault_alone(node, ())
         return faults.get(node.name or "") or faults.get("")
 
-    def _parse(self, cut: Cut) -> Verdict:
+    def _parse(self, cut: Cut) -> ParseResult:
         if cut not in self._verdicts:
             self._verdicts[cut] = self._ask(cut, self.facts)
         return self._verdicts[cut]
 
-    def _ask(self, cut: Cut, facts: Facts) -> Verdict:
-        proto = self.cutter.proto(cut, facts)
-        for output in proto.graph.output:
-            if not output.HasField("type"):  # the parser wants one, although strong typing overrules it
-                output.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-        return self._parser.parse(proto)
+    def _ask(self, cut: Cut, facts: Facts) -> ParseResult:
+        return self._trials.parse(self.cutter.proto(cut, facts))
 
     def _results_of(self, node: ir.Node, facts: Facts) -> list[Fact] | None:
         """Only TensorRT knows what a plugin gives."""

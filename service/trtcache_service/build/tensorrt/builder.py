@@ -16,7 +16,7 @@ from trtcache_service.build.tensorrt import failures
 from trtcache_service.build.tensorrt.backend import Backend
 from trtcache_service.build.tensorrt.callbacks import EngineWriter, Monitor, implement
 from trtcache_service.build.tensorrt.config import add_profiles, create_config
-from trtcache_service.build.tensorrt.io_tensors import describe_network
+from trtcache_service.build.tensorrt.io_tensors import describe_network, set_layouts
 from trtcache_service.build.tensorrt.timing import shared_timings
 
 
@@ -52,26 +52,19 @@ class Builder:
         if for_dla:
             self._parser.set_flag(trt.OnnxParserFlag.ADJUST_FOR_DLA)
 
-    def check_operators(self, model: ir.Model) -> None:
-        if nodes := failures.unsupported_operators(self._parser, model, self._plugin_names()):
-            raise failures.unsupported_error(nodes)
-
     def parse(self, model: ir.Model) -> None:
         if not self._parser.parse(*parser_arguments(model, self._backend.layout.root)):
-            raise failures.parse_error(self._parser, model, self._plugin_names())
+            raise failures.parse_failure(self._parser, self._plugin_names())
 
     def set_layouts(self, inputs: Mapping[int, str], outputs: Mapping[int, str]) -> None:
-        """By the places of the tensors among the model's inputs and outputs."""
-        for tensor_at, layouts in ((self.network.get_input, inputs), (self.network.get_output, outputs)):
-            for place, layout in layouts.items():
-                tensor_at(place).allowed_formats = 1 << int(getattr(self._backend.trt.TensorFormat, layout.upper()))
+        set_layouts(self._backend.trt, self.network, inputs, outputs)
 
     def build(
         self, plan: Plan, inputs: tuple[InputSpec, ...], destination: Path, embedded: Sequence[str] = ()
     ) -> BuiltEngine:
         backend, logger = self._backend, self._backend.logger
         earlier_errors = len(logger.errors)
-        config = create_config(backend, self.builder, plan)
+        config = create_config(backend.trt, self.builder, plan.builder, plan.engine_target)
         failures.check_settings(logger.errors[earlier_errors:])
         add_profiles(self.builder, self.network, config, plan, inputs)
         standard = self._parser.get_used_vc_plugin_libraries() if plan.builder.version_compatible else []
@@ -83,7 +76,7 @@ class Builder:
         with shared_timings(backend, config):
             digest = self._serialize(config, destination)
             if digest is None:
-                raise failures.build_error(logger.errors, logger.warnings, has_profiles=bool(plan.profiles))
+                raise failures.build_failure(logger.errors, logger.warnings, has_profiles=bool(plan.profiles))
         del monitor  # it had to outlive the build
         names = {spec.name: self.network.get_input(place).name for place, spec in enumerate(inputs)}
         return BuiltEngine(

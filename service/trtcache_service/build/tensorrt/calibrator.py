@@ -61,7 +61,7 @@ def calibrate_natively(
     if calibrator.error:
         raise calibrator.error
     if calibrator.table is None:
-        raise failures.build_error(backend.logger.errors, backend.logger.warnings, has_profiles=False)
+        raise failures.build_failure(backend.logger.errors, backend.logger.warnings, has_profiles=False)
     if not calibrator.saw_the_end:
         raise InvalidCalibrationError(
             f"TensorRT stopped calibrating after {calibrator.batches} of {dataset.batch_count} batches, so its table "

@@ -3,25 +3,24 @@
 from dataclasses import replace
 from typing import Any
 
-from trtcache.capabilities import Feature
+from trtcache.capabilities import Feature, supports
 from trtcache.errors import InvalidOptionsError
 from trtcache.options import BuilderOptions, Profile
 from trtcache.plans import Plan
 from trtcache.profiles import check_shape_range, check_value_range, require_ranges
 from trtcache.signature import InputSpec
 from trtcache.target import WINDOWS, Target
-from trtcache_service.build.tensorrt.backend import Backend
 from trtcache_service.build.tensorrt.library import compute_capabilities, load_lean_runtime
 
 
-def create_config(backend: Backend, builder: Any, plan: Plan) -> Any:
+def create_config(trt: Any, builder: Any, options: BuilderOptions, target: Target) -> Any:
     config = builder.create_builder_config()
-    config.profiling_verbosity = backend.trt.ProfilingVerbosity.DETAILED  # without it, layers are bare names
-    _set_options(backend.trt, config, plan.builder)
-    _set_target(backend, config, plan.engine_target)
-    if plan.builder.version_compatible:
-        if plan.engine_target.platform == WINDOWS:  # this machine has no lean runtime for Windows to embed
-            config.set_flag(backend.trt.BuilderFlag.EXCLUDE_LEAN_RUNTIME)
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # without it, layers are bare names
+    _set_options(trt, config, options)
+    _set_target(trt, config, target)
+    if options.version_compatible:
+        if target.platform == WINDOWS:  # this machine has no lean runtime for Windows to embed
+            config.set_flag(trt.BuilderFlag.EXCLUDE_LEAN_RUNTIME)
         else:
             load_lean_runtime()
     return config
@@ -51,9 +50,8 @@ def _set_options(trt: Any, config: Any, options: BuilderOptions) -> None:
         config.DLA_core = options.dla_core
 
 
-def _set_target(backend: Backend, config: Any, target: Target) -> None:
-    trt = backend.trt
-    if target.compute_capability and backend.has(Feature.CHOSEN_CAPABILITIES):
+def _set_target(trt: Any, config: Any, target: Target) -> None:
+    if target.compute_capability and supports(Feature.CHOSEN_CAPABILITIES, target.backend, target.version, None):
         config.num_compute_capabilities = len(target.compute_capability)
         for index, capability in enumerate(target.compute_capability):
             config.set_compute_capability(compute_capabilities(trt)[capability], index)

@@ -63,3 +63,10 @@ def _describe(trt: Any, tensor: Any, mode: str, profiles: list[dict[str, Any]]) 
 def _type_name(dtype: Any) -> str:
     name: str = dtype.name
     return _TYPE_NAMES.get(name, name.title())
+
+
+def set_layouts(trt: Any, network: Any, inputs: Mapping[int, str], outputs: Mapping[int, str]) -> None:
+    """The layouts are given by the places of the tensors among the model's inputs and outputs."""
+    for tensor_at, layouts in ((network.get_input, inputs), (network.get_output, outputs)):
+        for place, layout in layouts.items():
+            tensor_at(place).allowed_formats = 1 << int(getattr(trt.TensorFormat, layout.upper()))

@@ -5,9 +5,21 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from trtcache.errors import OutOfMemoryError
+
 _SHARE = 0.8  # of the machine or container, for one build, where no limit is set
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+def check(pid: int, limit: int | None) -> None:
+    """Raise OutOfMemoryError if the process is over the limit, or over the default one where none is set."""
+    limit = limit or default_limit()
+    if (used := private_bytes(pid)) > limit:
+        raise OutOfMemoryError(
+            f"The build was stopped at {used:,} bytes of memory; the limit is {limit:,}. Raise --build-memory or "
+            "TRTCACHE_BUILD_MEMORY, or lower calibration.batch_size."
+        )
 
 
 @functools.cache

@@ -1,0 +1,295 @@
+"""Explaining a failed build: first the node, input or option at fault, and then a remedy that a trial has built.
+
+This runs only after a failure. Each step asks TensorRT in a child process, so it also explains a crash.
+"""
+
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+
+import onnx_ir as ir
+
+from trtcache.capabilities import numbers
+from trtcache.errors import (
+    BuilderCrashedError,
+    BuildFailedError,
+    BuildTimeoutError,
+    InvalidModelError,
+    InvalidOptionsError,
+    OutOfMemoryError,
+    TrtcacheError,
+    UnsupportedOperatorError,
+    listed,
+)
+from trtcache.io_formats import EVERY_TENSOR
+from trtcache.options import Profile
+from trtcache.parts import NodeFault
+from trtcache_calibration.facts import Fact
+from trtcache_service.build.diagnosis.remedies import Remedies
+from trtcache_service.build.diagnosis.wording import as_members, describe_faults, export_advice
+from trtcache_service.build.partition.analysis import analysis_of
+from trtcache_service.build.partition.build_check import CheckOptions, Misfit, first_failing
+from trtcache_service.build.partition.split import partition_remedy
+from trtcache_service.build.partition.stages import copied_nodes
+from trtcache_service.build.partition.support import Support
+from trtcache_service.build.partitioning import check_options
+from trtcache_service.build.tensorrt import messages
+from trtcache_service.build.tensorrt.failures import NotBuiltError
+from trtcache_service.build.tensorrt.trial_process import BuildSettings
+from trtcache_service.build.tensorrt.trials import CRASHES
+from trtcache_service.build.workbench import Workbench
+
+TRIAL_SECONDS = 300  # for all the trials that explain one failure
+
+_FORMATS = ("input_formats", "output_formats")
+
+
+def explain(bench: Workbench, failure: NotBuiltError, model: ir.Model | None) -> TrtcacheError:
+    """`model` is the lowered one that TensorRT was given, or None if the job failed before it came to that."""
+    explanation = _Explanation(bench, failure, model)
+    with bench.trials.time_limit(TRIAL_SECONDS), explanation.best_effort():
+        explanation.run()
+    return explanation.error
+
+
+def without_verdict(error: TrtcacheError) -> TrtcacheError:
+    """The error to give until ONNX Runtime has confirmed that the model is invalid."""
+    return BuildFailedError(error.detail) if isinstance(error, InvalidModelError) else error
+
+
+class _Explanation:
+    """`error` gets better with each step, so whatever has been found when the time runs out is kept."""
+
+    def __init__(self, bench: Workbench, failure: NotBuiltError, model: ir.Model | None) -> None:
+        self._bench = bench
+        self._plan = bench.job.plan
+        self._failure = failure
+        self._has_reached_tensorrt = model is not None
+        self._model = model or bench.loaded.model
+        self._remedies = Remedies(bench, self._model)
+        self._is_crash = isinstance(failure.error, BuilderCrashedError)
+        ending = f"{failure.error.detail.partition('.')[0]}."  # A crash's first sentence names its signal.
+        self._quote = f" {ending}" if self._is_crash else f" TensorRT says: {failure.tensorrt_said}"
+        self.error = without_verdict(failure.error)
+
+    @contextmanager
+    def best_effort(self) -> Iterator[None]:
+        try:
+            yield
+        except (BuildTimeoutError, OutOfMemoryError) as error:
+            self._bench.journal.write("warning", f"The search for the cause was stopped. {error.detail}")
+        except Exception:  # The job's own failure matters more to the caller than one of the search.
+            self._bench.journal.write("error", f"The search for the cause failed. {traceback.format_exc()}")
+
+    def run(self) -> None:
+        if isinstance(self.error, OutOfMemoryError) and self._plan.builder.workspace_mib is None:
+            return
+        if isinstance(self._failure.error, InvalidModelError) and self._objection:
+            cause = self._failure.error.detail
+            advice = f" ONNX Runtime refuses the model too, so export it again. It says: {self._objection}"
+            self.error = InvalidModelError(cause + advice if self._has_reached_tensorrt else cause)
+        elif not (self._blame_named_axes() or self._blame_nodes()) and self._has_reached_tensorrt:
+            self._blame_options()
+
+    @cached_property
+    def _objection(self) -> str | None:
+        objection = self._bench.trials.runtime_objection(ir.to_proto(self._bench.loaded.model))
+        return objection and f"{messages.gist(objection.split(' : ', 3)[-1])}."
+
+    def _blame_named_axes(self) -> bool:
+        """TensorRT requires the axes of the inputs that share a name to have one size."""
+        for index, profile in enumerate(self._plan.profiles):
+            for name, sizes in self._sizes_by_axis_name(profile).items():
+                is_named = re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self._failure.tensorrt_said)
+                if len(set(sizes.values())) > 1 and is_named:
+                    axes = listed((f"{size} to {axis}" for axis, size in sizes.items()), " and ")
+                    self.error = InvalidOptionsError(
+                        f"profiles[{index}] gives {axes}, but the model names these axes {name!r}, so TensorRT "
+                        "requires them to be equal. Give them the same sizes, or export the model with a different "
+                        "name for each."
+                    )
+                    return True
+        return False
+
+    def _sizes_by_axis_name(self, profile: Profile) -> dict[str, dict[str, int]]:
+        sizes: dict[str, dict[str, int]] = {}
+        for spec in self._bench.loaded.summary.inputs:
+            given = profile[spec.name].optimum if spec.name in profile else []
+            for axis, (name, size) in enumerate(zip(spec.shape or (), given, strict=False)):
+                if isinstance(name, str):
+                    sizes.setdefault(name, {})[f"axis {axis} of input {spec.name!r}"] = size
+        return sizes
+
+    def _blame_nodes(self) -> bool:
+        """The builder options and the target are left at their defaults, so what fails here is the model's doing."""
+        original = self._bench.loaded.model
+        is_lowered = self._model is not original
+        options = check_options(self._bench, has_failed=self._has_reached_tensorrt and not is_lowered)
+        if self._blame_nodes_of(original, options):
+            return True
+        lowered = replace(options, precision=None, has_failed=True)
+        return is_lowered and self._blame_nodes_of(self._model, lowered)
+
+    def _blame_nodes_of(self, model: ir.Model, options: CheckOptions) -> bool:
+        for index, profile in enumerate(self._plan.profiles or [{}]):
+            support = Support(self._bench.trials, model, replace(options, profile=profile))
+            analysis_of(support)
+            found = support.faults(support.unsupported)
+            holders = {fault.within for fault in found}  # An If or a Loop is unsupported only for a node in it.
+            faults = [fault for fault in found if fault.node not in holders]
+            misfit = support.as_misfit(faults[0]) if faults else next(iter(support.build_check.misfits), None)
+            if misfit:
+                self.error = self._misfit_error(support, misfit, index, {} if faults else profile)
+            elif faults:
+                self._blame_unsupported(support, faults)
+            if misfit or faults:
+                return True
+        return False
+
+    def _blame_unsupported(self, support: Support, faults: list[NodeFault]) -> None:
+        is_original = support.cutter.model is self._bench.loaded.model
+        faults = faults if is_original else self._as_users_nodes(support, faults)
+        lowering = self._plan.lowering
+        opening = "TensorRT" if is_original or not lowering else f"In {lowering.precision.upper()}, TensorRT"
+        cause = f"{opening} cannot build the {describe_faults(faults)}."
+        kind = BuilderCrashedError if self._is_crash else UnsupportedOperatorError
+        remedies: list[str] = []
+
+        def update() -> None:
+            sentences = [cause, *remedies, export_advice(faults, is_only_remedy=not remedies)]
+            self.error = kind(" ".join(sentences) + (self._quote if self._is_crash else ""), nodes=as_members(faults))
+
+        update()
+        if any(fault.reason == CRASHES for fault in faults) and self._objection:
+            advice = f"ONNX Runtime refuses the model, so export it again. It says: {self._objection}"
+            self.error = kind(f"{cause} {advice}{self._quote if self._is_crash else ''}", nodes=as_members(faults))
+            return
+        in_fp16 = {node.name for node in support.build_check.builds_in_fp16}
+        if not is_original or all(fault.node in in_fp16 for fault in faults):
+            remedies += filter(None, [self._remedies.precision([] if is_original else [it.node for it in faults])])
+            update()
+        if is_original and not self._plan.min_part_nodes:
+            with suppress(InvalidOptionsError):  # A profile does not fit, so partitioning would fail too.
+                if words := partition_remedy(support, self._plan.profiles):
+                    remedies.append(f"{'Or set' if remedies else 'Set'} {words}.")
+            update()
+
+    def _as_users_nodes(self, support: Support, faults: Sequence[NodeFault]) -> list[NodeFault]:
+        found = {}
+        for fault in faults:
+            node = self._users_node(support.node_named(fault.node))
+            found[node.name] = fault.model_copy(update={"node": node.name, "operator": node.op_type})
+        return list(found.values())
+
+    def _users_node(self, node: ir.Node) -> ir.Node:
+        """A Cast or Q/DQ node that lowering has added stands for the nearest of the model's own nodes."""
+        for neighbours in (ir.Node.successors, ir.Node.predecessors):
+            found = node
+            while found.name not in self._users_names and (following := neighbours(found)):
+                found = following[0]
+            if found.name in self._users_names:
+                return found
+        return node
+
+    @cached_property
+    def _users_names(self) -> set[str | None]:
+        return {node.name for node in self._bench.loaded.model.graph.all_nodes()}
+
+    def _misfit_error(self, support: Support, misfit: Misfit, index: int, profile: Profile) -> TrtcacheError:
+        """`profile` is empty where the model itself fixes the shapes that the node gets."""
+        node, facts = misfit.node, support.build_check.pieces.facts
+        operands = [_describe_operand(value, facts.get(value, Fact())) for value in node.inputs if value is not None]
+        cause = f"the {node.op_type} node {node.name!r} gets {listed(operands, ' and ')}, which it cannot run on"
+        quote = f"TensorRT says: {misfit.reason}."
+        sources = support.cutter.gather([node], support.cutter.places).inputs
+        if given := [f"{it.name!r} at {profile[it.name].optimum}" for it in sources if it.name in profile]:
+            return InvalidOptionsError(
+                f"profiles[{index}] does not fit the model. With input {listed(given, ' and ')}, {cause}. Give shapes "
+                f"that the model can run at. {quote}"
+            )
+        return BuildFailedError(
+            f"At the shapes that the model fixes, {cause}. Export the model with inputs that it can run at. {quote}"
+        )
+
+    def _blame_options(self) -> None:
+        remedies = self._remedies
+        if remedies.fault(remedies.asked) is None:  # It does not happen again, so no trial can show its cause.
+            return
+        kind = type(self.error)
+        if names := remedies.builder_options():
+            self.error = self._builder_options_error(names)
+        elif lowest := remedies.lowest_compute_capability():
+            named = self._plan.engine_target.compute_capability
+            too_old = listed(it for it in named if numbers(it) < numbers(lowest))
+            remedy = f"It builds for {lowest} and later, so name only those in target.compute_capability."
+            self.error = kind(
+                f"TensorRT cannot build the model for compute capability {too_old}. {remedy}{self._quote}"
+            )
+            cause = f"TensorRT cannot build {self._first_failing_node()} for compute capability {too_old}."
+            self.error = kind(f"{cause} {remedy}{self._quote}")
+            if precision := remedies.precision():
+                self.error = kind(f"{cause} {remedy} {precision.removesuffix('.')} for {too_old} too.{self._quote}")
+        elif remedies.builds_at_fixed_sizes():
+            self.error = InvalidOptionsError(
+                f"TensorRT cannot build {self._first_failing_node()} for the whole range of the profiles. The model "
+                f"builds with each min and max set to the opt, so narrow the ranges.{self._quote}"
+            )
+        else:
+            cause = f"TensorRT {'crashes on' if self._is_crash else 'cannot build'} {self._first_failing_node()}."
+            self.error = kind(
+                f"{cause} The options that were tried do not help, so the model has to change.{self._quote}"
+            )
+            if precision := remedies.precision():
+                self.error = kind(f"{cause} {precision}{self._quote}")
+
+    def _builder_options_error(self, names: list[str]) -> TrtcacheError:
+        builder, kind = self._plan.builder, type(self.error)
+        if names == ["workspace_mib"]:
+            subject = self._first_failing_node() if builder.workspace_mib else "the model"
+            return kind(
+                f"builder.workspace_mib is {builder.workspace_mib}, which is too little for {subject}. The model "
+                f"builds without that option, so raise it or leave it out.{self._quote}"
+            )
+        if len(names) == 1 and names[0] in _FORMATS:
+            formats = listed(
+                f"{'every tensor' if tensor == EVERY_TENSOR else repr(tensor)} the format {text}"
+                for tensor, text in getattr(builder, names[0]).items()
+            )
+            return InvalidOptionsError(
+                f"A format does not fit its tensor: builder.{names[0]} gives {formats}. The model builds without that "
+                f"option. Most layouts take only fp16 or int8, and three axes or more.{self._quote}"
+            )
+        options = listed(f"builder.{name} set to {getattr(builder, name)}" for name in names)
+        return kind(
+            f"TensorRT {'crashes on' if self._is_crash else 'cannot build'} the model with {options}. It builds "
+            f"without, so leave {'that' if len(names) == 1 else 'those'} out.{self._quote}"
+        )
+
+    def _first_failing_node(self) -> str:
+        """The last node of the shortest beginning of the model that fails with the request's own settings."""
+        support = Support(self._bench.trials, self._model, check_options(self._bench))
+        cutter, asked = support.cutter, self._remedies.asked
+        copied = copied_nodes(cutter, support.facts, ())
+        nodes = [node for node in self._model.graph if node not in copied]
+        settings = BuildSettings(asked.target, asked.builder, asked.profiles)
+
+        def fails(last: int) -> bool:
+            cut = cutter.with_loose_ends(cutter.gather(nodes[: last + 1], copied))
+            facts = {value: Fact(support.facts[value].dtype) for value in cut.outputs}
+            proto = cutter.proto(cut, facts | {value: Fact.declared(value) for value in cut.inputs})
+            return self._bench.trials.build(proto, settings) is not None
+
+        with self.best_effort():
+            if nodes and ((place := first_failing(len(nodes), fails)) < len(nodes) - 1 or fails(place)):
+                node = self._users_node(nodes[place])
+                return f"the {node.op_type} node {node.name!r}"
+        return "the model"
+
+
+def _describe_operand(value: ir.Value, fact: Fact) -> str:
+    if (elements := fact.elements()) is not None and fact.data is not None:
+        return f"{value.name!r} with the values {list(elements)}"
+    return f"{value.name!r} of shape {list(fact.shape)}" if fact.shape is not None else repr(value.name)

@@ -1,0 +1,242 @@
+"""Finding the nodes that TensorRT parses but cannot build, by building pieces of the model on trial.
+
+Models repeat their blocks, so a trial holds only one node of each kind: the same operator and attributes, on operands
+of the same types and shapes. If such a sample fails, bisection finds the node.
+"""
+
+import copy
+import re
+import tempfile
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import onnx_ir as ir
+
+from trtcache.capabilities import CLASSIC
+from trtcache.options import BuilderOptions, Profile
+from trtcache.target import Target
+from trtcache_calibration.cast import cast
+from trtcache_calibration.facts import SIZE_TYPES, Fact
+from trtcache_calibration.single_nodes import anonymous, is_standard, subgraphs
+from trtcache_service.build.partition.cutting import Cut
+from trtcache_service.build.partition.pieces import Piece, Pieces
+from trtcache_service.build.tensorrt import messages
+from trtcache_service.build.tensorrt.trial_process import BuildFault, BuildSettings
+from trtcache_service.build.tensorrt.trials import CRASHES, Trials
+
+Precision16 = Literal["fp16", "bf16"]
+
+_ABOUT_SIZES = re.compile(r"dimension|volume|length|extent")
+_UNTIMED = BuilderOptions(optimization_level=0)
+_MOST_MISFITS = 16  # After this many, the sizes are too far off to learn any more from them.
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    target: Target
+    scratch: Path  # a folder inside the one that holds the weights
+    profile: Profile | None = None
+    precision: Precision16 | None = None  # A node that builds once it is cast to this is supported.
+    keep_float: Collection[str] = ()
+    has_failed: bool = False  # whether a build of the whole model has failed already
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """A node that cannot run at the sizes that were tried, in TensorRT or elsewhere."""
+
+    node: ir.Node
+    reason: str
+
+
+def first_failing(count: int, fails: Callable[[int], bool]) -> int:
+    """The least index below `count` that fails, given that the last does. Small ones go first, as they are cheap."""
+    low, high = 0, 0
+    while high < count - 1 and not fails(high):
+        low, high = high + 1, min(2 * high + 1, count - 1)
+    return bisect_left(range(count), True, low, high, key=fails)
+
+
+class BuildCheck:
+    def __init__(self, trials: Trials, pieces: Pieces, options: CheckOptions) -> None:
+        self.misfits: list[Misfit] = []  # at the profile's sizes, and never at made-up ones
+        self.builds_in_fp16: set[ir.Node] = set()  # among the nodes that were found unsupported
+        self.pieces = pieces
+        self._trials = trials
+        self._options = options
+        self._settled: set[Hashable] = set()  # the kinds that need no further trial
+        self._kinds: dict[ir.Node, Hashable] = {}
+        self._misfit_count = 0
+
+    def faults(self, cut: Cut, copied: Collection[ir.Node], *, has_failed: bool = False) -> dict[ir.Node, str]:
+        """Some of the cut's nodes that cannot be built, with the reasons. Ask again without them for more.
+
+        With `has_failed`, a sample that builds proves nothing, so all the nodes are tried too.
+        """
+        outputs = set(cut.outputs)
+        own = [node for node in cut.nodes if node not in copied or not outputs.isdisjoint(node.outputs)]
+        search = _Search(self._build, self.pieces, set(cut.nodes), copied)
+        is_confirmed = False
+        while self._misfit_count < _MOST_MISFITS:
+            sample = self._sample(own)
+            if sample and search.fault(sample):
+                # The sample is cut out of its surroundings, so its failure counts only if the real nodes fail too.
+                if not (is_confirmed := is_confirmed or len(sample) == len(own) or bool(search.fault(own))):
+                    break
+                tried = sample
+            elif has_failed and len(sample) < len(own) and search.fault(own):
+                tried = own
+            else:
+                break
+            place = search.first_failing(tried)
+            self._settled.update(map(self._kind, tried[:place]))
+            alike = [node for node in own if self._kind(node) == self._kind(tried[place])]
+            if search.fault([tried[place]]):
+                found = self._judge(alike, search)
+            else:  # It fails only together with nodes before it.
+                found = self._judge([tried[place]], search, before=tried[:place])
+            if found:
+                return found | self._others_of_its_operator(tried[place], own, search)
+            own = [node for node in own if node not in alike]
+            search.context.difference_update(alike)
+        self._settled.update(map(self._kind, own))
+        return {}
+
+    def is_misfit(self, piece: Piece, reason: str) -> bool:
+        """Whether the piece's failure is the fault of its sizes or values, and not of TensorRT."""
+        if reason in (CRASHES, messages.NO_IMPLEMENTATION, messages.SIZE_FROM_DATA, *messages.MISSING_OPERATOR):
+            return False
+        if piece.is_made_up and reason != messages.NO_ATTENTION_KERNEL:
+            has_plugin = not all(map(is_standard, piece.cut.nodes))  # A plugin need not say why it refuses a size.
+            if has_plugin or _ABOUT_SIZES.search(reason):
+                return True
+        runs = self._trials.runtime_runs(piece.proto, piece.inputs)
+        return bool(messages.SHAPES_CLASH.search(reason)) if runs is None else not runs
+
+    def _judge(self, alike: list[ir.Node], search: "_Search", before: Sequence[ir.Node] = ()) -> dict[ir.Node, str]:
+        """What to blame for the failure of the first of these nodes of one kind. Nothing, if they are supported."""
+        node = alike[0]
+        piece, fault = search.piece([*before, node]), search.fault([*before, node])
+        if piece is None or fault is None:
+            self._misfit_count += 1
+            return {}
+        culprit = search.culprit(node, piece, fault) if not before else node
+        if not piece.has_own_sizes and self.is_misfit(piece, fault.reason):
+            self._misfit_count += 1
+            self.misfits += [] if piece.is_made_up else [Misfit(culprit, fault.reason)]
+            return {}
+        options = self._options
+        if options.precision:
+            kept = [it for it in alike if it.name in options.keep_float]
+            if self._builds_in(options.precision, piece) and not (alike := kept):
+                return {}
+        blamed = alike if culprit is node else [culprit]
+        if subgraphs(culprit):
+            blamed = [self._inner_culprit(culprit, search) or culprit]
+        if self._builds_in("fp16", piece):
+            self.builds_in_fp16.update(blamed)
+        return dict.fromkeys(blamed, fault.reason)
+
+    def _others_of_its_operator(self, node: ir.Node, own: list[ir.Node], search: "_Search") -> dict[ir.Node, str]:
+        """These are the likeliest to fail too. To find each in a round of its own would take quadratic time."""
+        kinds: dict[Hashable, list[ir.Node]] = {}
+        for other in own:
+            if other.op_type == node.op_type and (kind := self._kind(other)) != self._kind(node):
+                kinds.setdefault(kind, []).append(other)
+        found: dict[ir.Node, str] = {}
+        for kind, alike in kinds.items():
+            if kind not in self._settled and search.fault(alike[:1]):
+                found |= self._judge(alike, search)
+        return found
+
+    def _inner_culprit(self, owner: ir.Node, outer: "_Search") -> ir.Node | None:
+        for graph in subgraphs(owner):
+            search = _Search(self._build, self.pieces, set(graph), outer.copied)
+            nodes = list({self._kind(node): node for node in reversed(graph) if node not in outer.copied}.values())[
+                ::-1
+            ]
+            if nodes and (fault := search.fault(nodes)):
+                node = nodes[search.first_failing(nodes)]
+                if (piece := search.piece([node])) and not self.is_misfit(piece, fault.reason):
+                    return self._inner_culprit(node, search) or node
+        return None
+
+    def _sample(self, nodes: list[ir.Node]) -> list[ir.Node]:
+        first: dict[Hashable, ir.Node] = {}
+        for node in nodes:
+            first.setdefault(self._kind(node), node)
+        return [node for kind, node in first.items() if kind not in self._settled]
+
+    def _kind(self, node: ir.Node) -> Hashable:
+        if node not in self._kinds:
+            operands = tuple(value and self._operand_kind(value) for value in node.inputs)
+            self._kinds[node] = node if subgraphs(node) else (anonymous(node), operands)
+        return self._kinds[node]
+
+    def _operand_kind(self, value: ir.Value) -> Hashable:
+        """Integers can be sizes or axes, so their values count. A weight and a quantized operand are treated apart."""
+        fact, source = self.pieces.facts.get(value, Fact()), value.producer()
+        is_dequantized = source is not None and source.op_type == "DequantizeLinear"
+        return (
+            fact if fact.dtype in SIZE_TYPES else fact._replace(data=None),
+            self._kind(source) if source is not None and is_dequantized else value.is_initializer(),
+        )
+
+    def _build(self, piece: Piece) -> BuildFault | None:
+        target = self._options.target
+        settings = BuildSettings(target, profiles=[piece.profile])
+        # Classic TensorRT spends its time on timing tactics, which it does not do at level 0.
+        times_tactics = target.backend == CLASSIC
+        if times_tactics and self._trials.build(piece.proto, replace(settings, builder=_UNTIMED)) is None:
+            return None
+        fault = self._trials.build(piece.proto, settings)
+        return None if fault and fault.is_out_of_memory else fault  # A shortage of memory is no node's fault.
+
+    def _builds_in(self, precision: Precision16, piece: Piece) -> bool:
+        # A copy, because casting renames the tensors that the model shares with its proto.
+        model, weights_dir = ir.from_proto(copy.deepcopy(piece.proto)), self._trials.setup.weights_dir
+        ir.external_data.set_base_dir(model.graph, weights_dir)
+        with tempfile.TemporaryDirectory(dir=self._options.scratch) as scratch:
+            result = cast(model, precision, ranges=None, keep_float=(), weights_dir=weights_dir, scratch=Path(scratch))
+            settings = BuildSettings(self._options.target, profiles=[piece.profile])
+            return result.layers_lowered > 0 and self._trials.build(ir.to_proto(result.model), settings) is None
+
+
+class _Search:
+    """Trial builds of pieces of one cut. No piece is built twice."""
+
+    def __init__(
+        self,
+        build: Callable[[Piece], BuildFault | None],
+        pieces: Pieces,
+        context: set[ir.Node],
+        copied: Collection[ir.Node],
+    ) -> None:
+        self.context = context
+        self.copied = copied
+        self._build = build
+        self._pieces = pieces
+        self._faults: dict[Cut, BuildFault | None] = {}
+
+    def piece(self, nodes: Sequence[ir.Node]) -> Piece | None:
+        return self._pieces.piece(nodes, self.context, self.copied)
+
+    def fault(self, nodes: Sequence[ir.Node]) -> BuildFault | None:
+        """None also where the nodes cannot be tried."""
+        if (piece := self.piece(nodes)) is None:
+            return None
+        if piece.cut not in self._faults:
+            self._faults[piece.cut] = self._build(piece)
+        return self._faults[piece.cut]
+
+    def first_failing(self, nodes: Sequence[ir.Node]) -> int:
+        return first_failing(len(nodes), lambda last: bool(self.fault(nodes[: last + 1])))
+
+    def culprit(self, node: ir.Node, piece: Piece, fault: BuildFault) -> ir.Node:
+        """The node itself, or one of those that came with it if that fails for the same reason without it."""
+        nodes = piece.cut.nodes
+        found = nodes[first_failing(len(nodes), lambda last: self.fault(nodes[: last + 1]) == fault)]
+        return node if found is nodes[-1] else found
