@@ -34,6 +34,7 @@ CALIBRATION_VERSION = 1
 LOWERING_VERSION = 1
 FOLDING_VERSION = 1
 PARTITION_VERSION = 1
+ANALYSIS_VERSION = 2
 
 _NOTHING_SELECTED = Selection()
 _NO_PLUGINS = PluginDigests()
@@ -128,9 +129,9 @@ def plan_calibration(
 def plan_analysis(
     request: BuildRequest, model: ModelSummary, available: Sequence[AvailableTarget], plugins: PluginDigests
 ) -> Plan:
-    """A job that asks TensorRT's parser about each node."""
+    """A job that asks TensorRT about each node."""
     parts = _named_graph(request, model, _NO_PLUGINS) | {
-        "version": PARTITION_VERSION,
+        "version": ANALYSIS_VERSION,
         "node_names": model.node_names,
         "plugins": plugins.engine,
         "target": choose(available, request.options.target).target.model_dump(),
