@@ -10,6 +10,7 @@ import pytest
 from tests.support.desk import Desk, Order, recording
 from tests.support.steps import NEED_SPACE, in_child, stepping
 from trtcache.errors import BuildFailedError, OutOfMemoryError, TrtcacheError
+from trtcache_service.build.outcome import Fallback
 from trtcache_service.jobs import worker
 from trtcache_service.jobs.supervise import run_in_worker
 
@@ -19,16 +20,17 @@ def _forked_worker(prepare):
 
     def run(settings, job, folder, is_wanted):
         results, results_end = multiprocessing.Pipe(duplex=False)
-        lifeline_end, lifeline = multiprocessing.Pipe(duplex=False)
 
         def work(say):
             with prepare(say):
-                worker.main(settings, job, folder, results_end, lifeline_end)
+                worker.main(settings, job, folder, None, results_end)
 
-        with results, results_end, lifeline, lifeline_end:
+        with results, results_end:
             code, run.said = in_child(work)
             assert code == 0
-            return results.recv()
+            while isinstance(result := results.recv(), Fallback):
+                pass
+            return result
 
     return run
 
