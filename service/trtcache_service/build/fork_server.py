@@ -110,7 +110,7 @@ def start_fork_server() -> socket.socket:
                 before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
                 stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
                 _server = subprocess.Popen(
-                    [sys.executable, "-m", _MAIN_MODULE, str(theirs.fileno())],
+                    [sys.executable, "-m", _MAIN_MODULE, "--forkserver-socket", str(theirs.fileno())],
                     env={"GLIBC_TUNABLES": tunables} | build_environment(),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,

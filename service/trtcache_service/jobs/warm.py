@@ -14,5 +14,5 @@ from trtcache_service.build.fork_server import serve
 onnx.defs.has("Relu")  # the first look-up registers every operator
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+    serve(int(sys.argv[-1]))
     os._exit(0)  # Unloading the libraries would keep a command's standard error open for longer.
