@@ -17,6 +17,7 @@ def test_with_static_engines_off_the_table_and_info_are_kept_and_the_engine_is_n
     assert {path.name for path in server.entry(record).iterdir()} == {
         f"engine_info_{record['key']}.json",
         "manifest.json",
+        "manifest.json.bak",
         "build.log",
     }
     table = server.table(record).read_text()

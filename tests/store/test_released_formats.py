@@ -57,3 +57,18 @@ def test_a_server_serves_all_of_v1(cache):
         record = server.client.get("/aliases/detector:prod").json()
         assert (record["key"], record["pinned"], record["labels"]) == (plain["key"], True, {"team": "vision"})
         assert server.client.post("/aliases/detector:prod/rollback").json()["engines"][0]["key"] == int8["key"]
+
+
+def test_backups_and_number_types_of_v1_are_read(tmp_path):
+    fixture = _V1.with_name("v1-backups")
+    keys = json.loads((fixture / "keys.json").read_text())
+    cache = shutil.copytree(fixture / "directory", tmp_path / "cache")
+    for name in ("engines/*/*/manifest.json", "aliases/*/*/alias.json"):
+        next(cache.glob(f"v1/{name}")).write_text("{")
+    for path in cache.rglob("*"):
+        os.utime(path)
+    with Server(tmp_path) as server:
+        record = server.client.get("/aliases/narrow:prod").json()
+        assert (record["key"], record["precision"], record["min_compute_capability"]) == (keys["fp8"], "fp8", "8.9")
+        assert hashlib.sha256(server.get(record, "blob").content).hexdigest() == record["engine"]["sha256"]
+        assert server.get({"key": keys["cancelled"]}).json()["status"] == "cancelled"

@@ -90,7 +90,7 @@ class Objects:
         self._root = f"{self._prefix}v{FORMAT}/"
         self.breaker = Breaker(self._answers)
         self._clock_offset = time.time() - time.monotonic()
-        try:  # now, as the keys leave the environment for a moment whenever a worker is started
+        try:
             (core := get_session()).register_component("data_loader", _API_MODELS)
             self._session = session = boto3.Session(botocore_session=core)
             self._client = _client(session, _SILENCE_SECONDS)
