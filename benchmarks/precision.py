@@ -32,9 +32,9 @@ import onnx_ir as ir
 import psutil
 from huggingface_hub import hf_hub_download
 
-from trtcache_calibration.cast import simulate
-from trtcache_calibration.prequantized import count_layers
-from trtcache_calibration.runtime import Session
+from trtcache_calibration.cast.simulation import simulate
+from trtcache_calibration.graph.runtime import Session
+from trtcache_calibration.quantize.prequantized import count_layers
 
 CONTENDERS = {"trtcache": "trtcache", "modelopt": "ModelOpt", "onnxruntime": "ONNX Runtime"}
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -58,7 +58,7 @@ class Run:
 
 
 @dataclass(eq=False)
-class Subject:
+class EngineDescription:
     model: Path
     data: Path
     unseen: list[dict[str, np.ndarray]]
@@ -111,12 +111,12 @@ class Benchmark:
         return np.load(self.resnet_folder / "images.npy", mmap_mode="r")
 
     @cached_property
-    def resnet(self) -> Subject:
+    def resnet(self) -> EngineDescription:
         model = Path(shutil.copy(self.resnet_folder / "resnet50.onnx", self.folder))
         name, data = ir.load(model).graph.inputs[0].name, self.folder / "images.npz"
         np.savez(data, **{name: self.images[:CALIBRATION]})
         unseen = [{name: np.array(image[np.newaxis])} for image in self.images[-UNSEEN:]]
-        return Subject(model, data, unseen, [f"{name}=1x3x224x224"], is_classifier=True)
+        return EngineDescription(model, data, unseen, [f"{name}=1x3x224x224"], is_classifier=True)
 
     @cached_property
     def many_images(self) -> Path:
@@ -126,7 +126,7 @@ class Benchmark:
         return self.folder / "many.npz"
 
     @cached_property
-    def minilm(self) -> Subject:
+    def minilm(self) -> EngineDescription:
         model = Path(shutil.copyfile(hf_hub_download(MINILM, "onnx/model.onnx"), self.folder / "minilm.onnx"))
         tokenizer, data = hf_hub_download(MINILM, "tokenizer.json"), self.folder / "sentences.npz"
         run_step([self.peer_python, STEPS, "sentences", tokenizer, data, CALIBRATION + UNSEEN], self.folder)
@@ -136,9 +136,11 @@ class Benchmark:
             {name: array[row : row + 1, : arrays["attention_mask"][row].sum()] for name, array in arrays.items()}
             for row in range(CALIBRATION, CALIBRATION + UNSEEN)
         ]
-        return Subject(model, data, unseen, [f"{name}=1x64" for name in arrays], is_classifier=False)
+        return EngineDescription(model, data, unseen, [f"{name}=1x64" for name in arrays], is_classifier=False)
 
-    def run(self, who: str, subject: Subject, precision: str, *, repair: bool = True, data: Path | None = None) -> Run:
+    def run(
+        self, who: str, subject: EngineDescription, precision: str, *, repair: bool = True, data: Path | None = None
+    ) -> Run:
         """Each distinct run is made once, however many rows show it. Only trtcache can repair."""
         return self.lowered(who, subject.model, data or subject.data, precision, repair and who == "trtcache")
 
@@ -151,7 +153,7 @@ class Benchmark:
         print(f"{output.stem}: {run}", file=sys.stderr)
         return run
 
-    def _engine_size(self, model: Path, subject: Subject, *flags: object) -> int:
+    def _engine_size(self, model: Path, subject: EngineDescription, *flags: object) -> int:
         command = [sys.executable, "-c", "from trtcache_service.cli.main import main; main()", "build", model, "--json"]
         command += [f"--cache-dir={self.folder / 'cache'}", *(f"--shape={shape}" for shape in subject.shapes), *flags]
         built = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
@@ -159,12 +161,12 @@ class Benchmark:
             raise StepError(built.stdout + built.stderr)
         return json.loads(built.stdout)["engine"]["size"]
 
-    def int8(self, subject: Subject, who: str) -> str:
+    def int8(self, subject: EngineDescription, who: str) -> str:
         lowered = self.run(who, subject, "int8").model
         layers, in_int8 = count_layers(ir.load(subject.model))[0], count_layers(ir.load(lowered))[1]
         return f"{subject.accuracy(lowered)}, {in_int8} of {layers} layers ({in_int8 / layers:.0%})"
 
-    def fp16(self, subject: Subject, who: str) -> str:
+    def fp16(self, subject: EngineDescription, who: str) -> str:
         lowered = self.run(who, subject, "fp16", repair=False).model
         if who == "trtcache":  # from the original, as a user builds it
             flags = ["--precision=fp16", f"--calibration-data={subject.data}"]

@@ -25,10 +25,10 @@ def trtcache(model: str, data: str, output: str, precision: str, repair: str = "
     from trtcache.graph.skeleton import MODEL_FILE
     from trtcache.graph.summarise import summarise
     from trtcache.options import AccuracyOptions, CalibrationOptions
-    from trtcache_calibration.collect import collect
-    from trtcache_calibration.datasets import Dataset
-    from trtcache_calibration.lower import lower
-    from trtcache_calibration.tables import format_table, parse_table
+    from trtcache_calibration.calibrate.collect import collect
+    from trtcache_calibration.data.datasets import Dataset
+    from trtcache_calibration.lowering.lower import lower
+    from trtcache_calibration.tables.text import format_table, parse_table
 
     start = time.perf_counter()
     options, folder, source = CalibrationOptions(), Path(model).parent, Model(Path(model))

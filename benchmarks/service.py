@@ -216,7 +216,7 @@ def _fill(cache, total, model, weights):
         for name, content in contents.items():
             (folder / name.replace(key, other)).write_bytes(content)
         files = {name.replace(key, other): it for name, it in manifest.files.items()}
-        copy = manifest.model_copy(update={"plan": manifest.plan.model_copy(update={"key": other}), "files": files})
+        copy = manifest.model_copy(update={"plan": manifest.spec.model_copy(update={"key": other}), "files": files})
         (folder / MANIFEST).write_bytes(copy.dump())
     for path in cache.glob("v1/index.sqlite*"):
         path.unlink()

@@ -9,9 +9,9 @@ from harness import SCRATCH, fuzz, instrumented
 with instrumented("trtcache_calibration", "zipfile"):
     from tests.calibration.data_files import npy, npz, picture, zipped
     from trtcache.errors import TrtcacheError
+    from trtcache.graph.summary import InputSpec
     from trtcache.preprocess import Preprocess
-    from trtcache.signature import InputSpec
-    from trtcache_calibration.datasets import Dataset
+    from trtcache_calibration.data.datasets import Dataset
 
 PATH = SCRATCH / "data"
 RECIPE = Preprocess(scale=1, resize="crop")

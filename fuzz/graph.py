@@ -11,15 +11,15 @@ from harness import SCRATCH, fuzz, instrumented
 from onnx import ModelProto, TensorProto, helper
 
 with instrumented("trtcache", "trtcache_service"):
-    from tests.graph.models import FUNCTION, every_feature, make_external, parse, quantized
+    from tests.cache.graph.models import FUNCTION, every_feature, make_external, parse, quantized
     from trtcache.errors import TrtcacheError
     from trtcache.graph import sizes
     from trtcache.graph.canonical import canonical_proto
     from trtcache.graph.model import Model
     from trtcache.graph.skeleton import MODEL_FILE
     from trtcache.graph.summarise import summarise
-    from trtcache.profiles import normalise_profiles
-    from trtcache_service.build.normalise import normalised
+    from trtcache.keys.profiles import normalise_profiles
+    from trtcache_service.build.model.normalise import normalised
 
 sizes.MAX_DENSE_BYTES = 1 << 20  # or sparse weights within the limit would take most of the time
 MODEL, WEIGHTS = SCRATCH / "model.onnx", SCRATCH / "w.bin"

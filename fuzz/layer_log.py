@@ -5,7 +5,7 @@ import json
 from harness import fuzz, instrumented
 
 with instrumented("trtcache_service"):
-    from trtcache_service.build.layer_log import parse_layer_log
+    from trtcache_service.build.info.layer_log import parse_layer_log
 
 SEED = (
     "Layers:\nName: a, LayerType: kgen, Inputs: [ { Name: x, Dimensions: [-1,2], Datatype: Half }, { Name: b, "

@@ -7,8 +7,8 @@ from harness import fuzz, instrumented
 
 with instrumented("trtcache_calibration"):
     from trtcache.errors import TrtcacheError
-    from trtcache_calibration.table_formats import read_table, write_table
-    from trtcache_calibration.tables import parse_table
+    from trtcache_calibration.tables.formats import read_table, write_table
+    from trtcache_calibration.tables.text import parse_table
 
 HEADER = "TRT-8601-EntropyCalibration2"
 FORMS = ("tensorrt", "json", "ort")

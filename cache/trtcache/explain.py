@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from trtcache.errors import listed
+from trtcache.keys.specs import BuildSpec, DataSpec
 from trtcache.options import DEFAULT_MIN_NODES, AccuracyOptions
-from trtcache.plans import DataPlan, Plan
 
 _DATA_MEMBERS = ("batch_size", "preprocess")
 _GPU_MEMBERS = ("gpu", "sm_count")
@@ -65,7 +65,7 @@ class Diff(BaseModel):
     layers: list[LayerChange] = Field(description="Those that differ.")
 
 
-def differences(old: Plan, new: Plan) -> list[Difference]:
+def differences(old: BuildSpec, new: BuildSpec) -> list[Difference]:
     """Empty exactly if the keys are equal."""
     if old.key == new.key:
         return []
@@ -84,12 +84,12 @@ def differences(old: Plan, new: Plan) -> list[Difference]:
     return found or [Difference(what="key_parts", was=old.key_parts, now=new.key_parts)]
 
 
-def explain_miss(plan: Plan, others: Iterable[Plan]) -> Miss:
+def explain_miss(spec: BuildSpec, others: Iterable[BuildSpec]) -> Miss:
     """`others` are entries of the same or a similar model, the newest first."""
-    compared = [(other, differences(other, plan)) for other in others if other.key != plan.key]
+    compared = [(other, differences(other, spec)) for other in others if other.key != spec.key]
     if not compared:
         return Miss(nearest=None, changed=["graph"], summary="The cache has no engine of this model or a similar one.")
-    nearest, found = min(compared, key=lambda pair: _distance(plan, *pair))
+    nearest, found = min(compared, key=lambda pair: _distance(spec, *pair))
     return Miss(
         nearest=nearest.key,
         changed=[it.what for it in found],
@@ -98,41 +98,41 @@ def explain_miss(plan: Plan, others: Iterable[Plan]) -> Miss:
     )
 
 
-def _distance(plan: Plan, other: Plan, found: list[Difference]) -> float:
+def _distance(spec: BuildSpec, other: BuildSpec, found: list[Difference]) -> float:
     """Another precision also counts as a difference in each option that only one of the two has."""
-    unshared = dict(_facts(plan)).keys() ^ dict(_facts(other)).keys() if plan.precision != other.precision else ()
+    unshared = dict(_facts(spec)).keys() ^ dict(_facts(other)).keys() if spec.precision != other.precision else ()
     return len(unshared) + sum({"graph": 100, "weights": 1.5}.get(it.what, 1) for it in found)
 
 
-def _kept_nodes(plan: Plan) -> list[str]:
-    places = plan.key_parts.get("lowering", {}).get("keep_float", [])
-    return (plan.lowering and plan.lowering.keep_float) or [f"node number {place}" for place in places]
+def _kept_nodes(spec: BuildSpec) -> list[str]:
+    places = spec.key_parts.get("lowering", {}).get("keep_float", [])
+    return (spec.lowering and spec.lowering.keep_float) or [f"node number {place}" for place in places]
 
 
-def _facts(plan: Plan) -> Iterator[tuple[str, Any]]:
-    parts, target = plan.key_parts, plan.engine_target
-    yield "precision", plan.precision
+def _facts(spec: BuildSpec) -> Iterator[tuple[str, Any]]:
+    parts, target = spec.key_parts, spec.engine_target
+    yield "precision", spec.precision
     for name in type(target).model_fields:
         if name not in _GPU_MEMBERS:
             yield f"target.{name}", getattr(target, name)
     yield "target.gpu", target.gpu and f"{target.gpu}, {target.sm_count} SMs"
     yield "profiles", parts["options"].get("profiles", [])
-    for name, value in plan.builder.model_dump().items():
+    for name, value in spec.builder.model_dump().items():
         yield f"builder.{name}", value
     yield "plugins", parts.get("plugins", {})
-    yield "embed_plugins", plan.embeds_plugins
-    yield "fold_constants", plan.folds
-    yield "partition", plan.min_part_nodes is not None
-    yield "partition_min_nodes", plan.min_part_nodes or DEFAULT_MIN_NODES
-    yield from _precision_facts(plan)
+    yield "embed_plugins", spec.embeds_plugins
+    yield "fold_constants", spec.folds
+    yield "partition", spec.min_part_nodes is not None
+    yield "partition_min_nodes", spec.min_part_nodes or DEFAULT_MIN_NODES
+    yield from _precision_facts(spec)
     for name, value in parts["options"].items():  # those that are in the key as they were written
         if name not in _RESOLVED_OPTIONS:
             yield from ((f"{name}.{it}", value[it]) for it in value) if isinstance(value, dict) else [(name, value)]
 
 
-def _precision_facts(plan: Plan) -> Iterator[tuple[str, Any]]:
-    parts = plan.key_parts
-    if lowering := plan.lowering:
+def _precision_facts(spec: BuildSpec) -> Iterator[tuple[str, Any]]:
+    parts = spec.key_parts
+    if lowering := spec.lowering:
         yield "remainder", lowering.remainder
         yield "keep_float", parts["lowering"].get("keep_float", [])
         yield "trtcache", [parts["lowering"]["version"], parts.get("calibration", {}).get("version", 1)]
@@ -140,11 +140,11 @@ def _precision_facts(plan: Plan) -> Iterator[tuple[str, Any]]:
         yield "calibration.method", table["method"]
         yield "calibration.percentile", table.get("percentile")
         yield "calibration_table", table.get("scales")
-    feeds: list[DataPlan] = plan.feeds()
+    feeds: list[DataSpec] = spec.feeds()
     for feed in feeds:
         yield feed.role, feed.data
     if feeds:
-        limits: AccuracyOptions = lowering.limits if lowering else plan.limits
+        limits: AccuracyOptions = lowering.limits if lowering else spec.limits
         yield from ((f"accuracy.{name}", value) for name, value in limits.model_dump().items())
         members = feeds[0].model_dump(mode="json")
         yield from ((f"calibration.{name}", members[name]) for name in _DATA_MEMBERS)

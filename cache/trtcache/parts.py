@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from trtcache.graph.summary import Dim
 from trtcache.options import Profile
-from trtcache.signature import Dim
 
 
 class Tensor(BaseModel):

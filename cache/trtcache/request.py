@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from trtcache.errors import InvalidOptionsError, TooLargeError, listed
 from trtcache.options import Options, ShapeRange
 from trtcache.section import Section
+from trtcache.support.text import decode_text
 
 MAX_JSON_BYTES = 1 << 20
 
@@ -57,7 +58,7 @@ def load_json_object(data: bytes, what: str) -> dict[str, Any]:
     """Takes UTF-8, 16 and 32, with or without a BOM."""
     check_json_size(len(data), what)
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = decode_text(data)
         if not text.strip():  # more likely a step that failed than a wish for the defaults
             raise InvalidOptionsError(f"{what} is empty. Write a JSON object in it.")
         value = json.loads(text, object_pairs_hook=_without_duplicates)

@@ -1,6 +1,5 @@
 """The file of bearer tokens. It holds their SHA-256, which is enough for 256 random bits."""
 
-import codecs
 import hashlib
 import os
 import re
@@ -10,7 +9,8 @@ from pathlib import Path
 
 from trtcache.errors import InvalidOptionsError, NotFoundError
 from trtcache.store.durable import sync
-from trtcache.store.locks import Lock
+from trtcache.support.file_lock import Lock
+from trtcache.support.text import decode_text
 
 SCOPES = ("read", "build", "admin")  # each includes those before it
 TOKEN_PATTERN = r"trtc_[A-Za-z0-9_-]{43}"
@@ -67,8 +67,7 @@ def _lines(path: Path) -> list[str]:
         raise InvalidOptionsError(
             f"The tokens file {path} cannot be read: {error.strerror}. `trtcache token create` makes one."
         ) from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").splitlines()
+    return decode_text(data, errors="replace").splitlines()
 
 
 def _parse(line: str, number: int, path: Path) -> tuple[str, Grant] | None:

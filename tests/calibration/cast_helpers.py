@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from trtcache_calibration.cast import cast
+from trtcache_calibration.cast.convert import cast
 
 
 def lower(model, precision="fp16", *, ranges=None, keep_float=(), folder=Path("no_weights"), check=True):

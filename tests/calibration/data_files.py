@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from trtcache.preprocess import Preprocess
-from trtcache_calibration.datasets import Dataset
+from trtcache_calibration.data.datasets import Dataset
 
 STRAYS = {
     ".DS_Store": b"\0\0\0\1Bud1",

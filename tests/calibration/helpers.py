@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
-from trtcache.signature import InputSpec
-from trtcache_calibration.datasets import Dataset
+from trtcache.graph.summary import InputSpec
+from trtcache_calibration.data.datasets import Dataset
 
 
 def normal(*shape, seed=0, dtype=np.float32):

@@ -9,7 +9,7 @@ from tests.support import machine, models, plugins
 from tests.support.server import Server, eventually
 from trtcache.graph.model import Model
 from trtcache.graph.summarise import summarise
-from trtcache.keys import plan_calibration
+from trtcache.keys.resolve import resolve_calibration
 from trtcache.request import BuildRequest
 from trtcache.store.store import Store
 
@@ -128,7 +128,7 @@ class Farm:
         (path := self.folder / "held.onnx").write_bytes(models.as_bytes(model))
         digests = {"calibration_data": models.digest(data)} if data is not None else {}
         request = BuildRequest(model=models.digest(model), options={"precision": "int8"}, **digests)
-        table = plan_calibration(request, summarise(Model(path), {})).calibration
+        table = resolve_calibration(request, summarise(Model(path), {})).calibration
         with Store(worker.cache / "worker").locks.calibrating((table.statistics or table).key):
             yield
 

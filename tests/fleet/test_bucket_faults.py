@@ -17,8 +17,8 @@ from trtcache.store.bucket import collecting, transfers
 from trtcache.store.bucket.objects import Objects
 from trtcache.store.cleaning import clean
 from trtcache.store.layout import engine_name
-from trtcache.store.manifest import DamagedError, FileDigest
 from trtcache.store.outage import BucketDownError
+from trtcache.support.checksums import DamagedError, FileDigest
 
 pytestmark = pytest.mark.fleet
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from pathlib import Path
 
 import pytest
 
 from tests.support import models
-from trtcache.keys import plan_build
+from tests.support.paths import FIXTURES
+from trtcache.keys.resolve import resolve_build
 from trtcache.request import BuildRequest
 from trtcache.store.audit import audit
 from trtcache.store.cleaning import clean
@@ -17,7 +17,7 @@ from trtcache_service.engines.intake import Intake
 
 pytestmark = pytest.mark.fleet
 
-_V1 = Path(__file__).parents[1] / "fixtures" / "bucket-v1"
+_V1 = FIXTURES / "bucket-v1"
 
 
 def test_an_empty_node_serves_all_of_v1_and_each_request_keeps_its_key(fleet):
@@ -34,9 +34,9 @@ def test_an_empty_node_serves_all_of_v1_and_each_request_keeps_its_key(fleet):
         assert hashlib.sha256(node.engine(key)).hexdigest() == stored["engine"]["sha256"]
         manifest = node.files.manifest(key)
         assert node.files.layers(manifest)
-        built_for = manifest.plan.target.model_dump()
+        built_for = manifest.spec.target.model_dump()
         target = AvailableTarget(**built_for | {"compute_capability": ["8.9"]})
-        assert plan_build(request, Intake(node.store, request, {}).summary, target).key == key
+        assert resolve_build(request, Intake(node.store, request, {}).summary, target).key == key
     assert node.files.table(int8) == next(data for name, data in released.items() if name.endswith(".cache"))
     assert histograms(node.store, node.files, int8, None).histogram
     node.files.saved_model(int8).file.close()

@@ -8,7 +8,7 @@ import httpx
 import numpy as np
 import pytest
 
-from tests.partition.helpers import parsed
+from tests.service.build.partition.helpers import parsed
 from tests.support import models
 from tests.support.server import Server, eventually, problem
 from trtcache import Client

@@ -90,7 +90,7 @@ def test_an_engine_is_not_published_beside_another_nodes_scales(fleet):
     theirs = recording().table.replace(b": 3", b": 2")
 
     def be_overtaken(settings, job, folder, is_wanted):
-        first.store.tables.publish(job.plan.calibration, theirs, 8)
+        first.store.tables.publish(job.spec.calibration, theirs, 8)
         return second.replay(settings, job, folder, is_wanted)
 
     second.worker = be_overtaken

@@ -13,8 +13,8 @@ from tests.support.desk import Order
 from tests.support.server import eventually
 from trtcache.store.bucket import breaker, guards, objects, throttling, transfers, uses
 from trtcache.store.bucket.remote import Remote
-from trtcache.store.manifest import FileDigest
 from trtcache.store.outage import BucketDownError
+from trtcache.support.checksums import FileDigest
 
 pytestmark = pytest.mark.fleet
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.fleet.machines import QUEUE_PATIENCE, await_held, target
-from tests.partition.helpers import parsed
+from tests.service.build.partition.helpers import parsed
 from tests.support import models, plugins
 from tests.support.machine import H100
 from tests.support.server import eventually, problem

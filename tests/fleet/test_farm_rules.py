@@ -12,18 +12,18 @@ from unittest.mock import patch
 import pytest
 from typer.testing import CliRunner
 
-from tests.keys.machines import H100, L4, L40S, classic
+from tests.cache.keys.machines import H100, L4, L40S, classic
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, UnavailableError
+from trtcache.keys.specs import PluginDigests
 from trtcache.options import TargetOptions
-from trtcache.plans import PluginDigests
 from trtcache.record import Failure, Progress
 from trtcache.target import choose
 from trtcache_service.build.plugins.catalogue import Catalogue
-from trtcache_service.cli.commands import app
-from trtcache_service.jobs.farm import link
+from trtcache_service.cli.app import app
+from trtcache_service.jobs.farm import temporal_client as link
 from trtcache_service.jobs.farm.attempt import is_worth_repeating
-from trtcache_service.jobs.farm.census import Census
-from trtcache_service.jobs.farm.offers import Needs, Offer, make_offer
+from trtcache_service.jobs.farm.capabilities import Needs, WorkerCapabilities, describe_worker
+from trtcache_service.jobs.farm.snapshot import WorkerSnapshot
 from trtcache_service.jobs.farm.workflows import failure_of, job_error
 
 pytestmark = pytest.mark.fleet
@@ -31,12 +31,14 @@ pytestmark = pytest.mark.fleet
 
 def _offer(gpu, day=1, plugins=None, **changes):
     digests = {name: PluginDigests({name: digest}) for name, digest in (plugins or {}).items()}
-    return Offer(targets=[classic(gpu, **changes)], digests=digests, announced_at=datetime(2026, 1, day, tzinfo=UTC))
+    return WorkerCapabilities(
+        targets=[classic(gpu, **changes)], digests=digests, announced_at=datetime(2026, 1, day, tzinfo=UTC)
+    )
 
 
 def _census(up=(), down=(), leaving=()):
     there, going = (Counter(offer.queue for offer in offers) for offers in ([*up, *leaving], leaving))
-    return Census({offer.queue: offer for offer in (*up, *down, *leaving)}, there, going)
+    return WorkerSnapshot({offer.queue: offer for offer in (*up, *down, *leaving)}, there, going)
 
 
 def _needs(census, plugins=None, **wanted):
@@ -90,9 +92,9 @@ def test_a_native_table_is_made_on_its_own_gpu_even_for_a_portable_engine():
 
 def test_only_tensorrt_rtx_takes_a_choice_of_compute_capabilities():
     with pytest.raises(InvalidOptionsError, match="--gpus"):
-        make_offer([classic(L4)], Catalogue(None), ["8.9"])
+        describe_worker([classic(L4)], Catalogue(None), ["8.9"])
     with pytest.raises(InvalidOptionsError, match=r"names 6\.1"):
-        make_offer([classic(L4, backend="tensorrt-rtx")], Catalogue(None), ["6.1"])
+        describe_worker([classic(L4, backend="tensorrt-rtx")], Catalogue(None), ["6.1"])
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def test_only_a_workers_own_fault_is_repeated_and_no_engine_that_has_no_room(cod
 def test_no_request_waits_for_a_temporal_that_is_known_to_be_silent(monkeypatch):
     monkeypatch.setattr(link, "_CALL_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent, ExitStack() as stack:
-        temporal = stack.enter_context(closing(link.Link(f"127.0.0.1:{silent.getsockname()[1]}")))
+        temporal = stack.enter_context(closing(link.TemporalClient(f"127.0.0.1:{silent.getsockname()[1]}")))
         with pytest.raises(UnavailableError, match="no answer"):
             temporal.call(lambda client: client.count_workflows())
         silent.settimeout(60)

@@ -11,8 +11,8 @@ from tests.support.desk import Desk, Order, recording
 from tests.support.steps import NEED_SPACE, in_child, stepping
 from trtcache.errors import BuildFailedError, OutOfMemoryError, TrtcacheError
 from trtcache_service.build.outcome import Fallback
-from trtcache_service.jobs import worker
-from trtcache_service.jobs.supervise import run_in_worker
+from trtcache_service.jobs.local import worker
+from trtcache_service.jobs.local.supervise import run_in_worker
 
 
 def _forked_worker(prepare):
@@ -78,13 +78,13 @@ def test_a_fault_at_each_of_the_workers_own_writes(folder, in_callbacks):
     def test():
         _, desk = attempt("undisturbed", lambda say: stepping(lambda step: say(_name(step))))
         names = [name for name in dict.fromkeys(desk.worker.said) if name.startswith(("write", "fsync"))]
-        names = [name for name in names if ("journal" in name and "callbacks" in name) == in_callbacks]
+        names = [name for name in names if ("build.log:" in name and "callbacks" in name) == in_callbacks]
         assert len(names) >= 2
         for count, name in enumerate(names):
             for number, lasting, code in [(errno.ENOSPC, True, "cache_full"), (errno.EIO, False, "unavailable")]:
                 outcome, desk = attempt(f"{count}-{number}", failing(name, number, lasting))
                 # A build may go on without a line of its log.
-                assert outcome == code or (outcome == "ready" and "journal" in name and not lasting), name
+                assert outcome == code or (outcome == "ready" and "build.log:" in name and not lasting), name
                 with Desk(desk.folder) as again:
                     again.build(order)
 

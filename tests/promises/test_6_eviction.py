@@ -14,7 +14,7 @@ from trtcache.errors import BlobMissingError, CacheFullError
 from trtcache.store.cleaning import clean
 from trtcache.store.eviction import Eviction
 from trtcache.store.layout import KINDS
-from trtcache_service.build import feeds
+from trtcache_service.build.model import feeds
 
 
 def test_a_pin_that_comes_after_the_choice_still_holds(desk):

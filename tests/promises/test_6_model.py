@@ -71,8 +71,8 @@ class Cache(RuleBasedStateMachine):
                 self.engines[number] = self.engines.pop(number)
             else:
                 self.waiting[number] = None
-                plan = self.desk.store.jobs.get(record.key).plan
-                self.tables[number] = plan.calibration and plan.calibration.key
+                spec = self.desk.store.jobs.get(record.key).spec
+                self.tables[number] = spec.calibration and spec.calibration.key
 
     @precondition(lambda self: not self.waiting)
     @rule(number=numbers, size=st.sampled_from([30_000, 70_000, 150_000]))

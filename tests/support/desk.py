@@ -21,13 +21,13 @@ from trtcache.store.audit import audit
 from trtcache.store.cleaning import clean
 from trtcache.store.layout import KINDS, engine_name
 from trtcache.store.listing import Filter
-from trtcache.store.manifest import FileDigest
 from trtcache.store.scratch import size_of
 from trtcache.store.space import Reservation
-from trtcache_service.build.outcome import Outcome
+from trtcache.support.checksums import FileDigest
+from trtcache_service.build.outcome import EngineResult
 from trtcache_service.engines.service import EngineService
-from trtcache_service.jobs import runner
-from trtcache_service.jobs.supervise import run_in_worker
+from trtcache_service.jobs.local import runner
+from trtcache_service.jobs.local.supervise import run_in_worker
 from trtcache_service.settings import Settings
 
 
@@ -49,7 +49,7 @@ class Order:
 @dataclass(frozen=True)
 class Recording:
     targets: list
-    outcome: Outcome
+    outcome: EngineResult
     engine: bytes
     table: bytes
     statistics: bytes
@@ -152,18 +152,18 @@ class Desk:
     def replay(self, settings, job, folder, is_wanted):
         recorded, store, use = recording(), self.store, None
         self.builds += 1
-        store.jobs.log_path(job.plan.key).write_text("Step: build\n")
+        store.jobs.log_path(job.spec.key).write_text("Step: build\n")
         store.blobs.verify(job.request.digests())
-        if plan := job.plan.calibration:
-            if store.statistics.get(plan.statistics.key) is None:
-                store.statistics.put(plan.statistics.key, recorded.statistics)
-            use = (store.tables.get(plan.key) or store.tables.publish(plan, recorded.table, 8)).use(False)
+        if spec := job.spec.calibration:
+            if store.statistics.get(spec.statistics.key) is None:
+                store.statistics.put(spec.statistics.key, recorded.statistics)
+            use = (store.tables.get(spec.key) or store.tables.publish(spec, recorded.table, 8)).use(False)
         if not job.makes_engine:
             return use
         engine = (
             recorded.engine[:4096] + secrets.token_bytes(8) + bytes(self.padding)
         )  # no two builds give the same bytes
-        (folder / engine_name(job.plan.key)).write_bytes(engine)
+        (folder / engine_name(job.spec.key)).write_bytes(engine)
         return replace(recorded.outcome, engine=FileDigest.of_bytes(engine), calibration=use)
 
     def engine(self, key):

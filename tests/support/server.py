@@ -15,7 +15,7 @@ import psutil
 from tests.support import models
 from trtcache.graph.model import Model
 from trtcache.graph.summarise import summarise
-from trtcache.keys import plan_build
+from trtcache.keys.resolve import resolve_build
 from trtcache.request import BuildRequest
 from trtcache.store.store import Store
 from trtcache.target import AvailableTarget
@@ -118,10 +118,10 @@ class Server:
         (path := self.folder / "held.onnx").write_bytes(models.as_bytes(model))
         request = BuildRequest(model=models.digest(model), calibration_data=models.digest(data), options=options)
         target = AvailableTarget(**self.client.get("/targets").json()["items"][0])
-        plan = plan_build(request, summarise(Model(path), {}), target)
+        spec = resolve_build(request, summarise(Model(path), {}), target)
 
         def post(more=None, *, to=self, **arguments):
             return to.post(model, options | (more or {}), calibration_data=data, **arguments)
 
-        with Store(self.cache).locks.calibrating(plan.calibration.statistics.key):
+        with Store(self.cache).locks.calibrating(spec.calibration.statistics.key):
             yield post

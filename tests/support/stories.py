@@ -10,8 +10,9 @@ from tests.support.desk import Desk, Order
 from tests.support.steps import Step, stepping
 from trtcache.parts import Part
 from trtcache.store.layout import part_name
-from trtcache.store.manifest import FileDigest, StoredPart
-from trtcache_service.build.outcome import Partitioned
+from trtcache.store.manifest import StoredPart
+from trtcache.support.checksums import FileDigest
+from trtcache_service.build.outcome import PartitionResult
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ def partition(desk, *orders):
             files[path.name] = FileDigest.of_file(path)
             part = Part(index=index, kind="engine", nodes=[], node_count=3, inputs=[], outputs=[])
             parts.append(StoredPart(part=part, request=order.request()))
-        return Partitioned(parts, files, [], 0)
+        return PartitionResult(parts, files, [], 0)
 
     key = desk.submit(Order(partition=True)).key
     desk.work_on(key, cut)

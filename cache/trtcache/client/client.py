@@ -20,7 +20,7 @@ from trtcache.client.names import hex_digest, ready_engine
 from trtcache.client.routes import Routes, alias_path, engine_path
 from trtcache.client.submission import Submission
 from trtcache.client.transfers import Download, check_export, download_whole
-from trtcache.client.transport import Patience, ServiceDownError, Transport
+from trtcache.client.transport import RetryPolicy, ServiceDownError, Transport
 from trtcache.errors import ForbiddenError, InvalidOptionsError, NotFoundError, TrtcacheError, UnauthorizedError
 from trtcache.options import Options
 from trtcache.parts import Analysis
@@ -28,7 +28,7 @@ from trtcache.record import CalibrationRecord, Record
 from trtcache.request import validate
 
 _BUILD_PATIENCE = 10  # times `retry_for`: a job that is accepted, or a place in the queue, is worth a longer wait
-_WITH_A_COPY = Patience(down=2, busy=math.inf, silence=10)
+_WITH_A_COPY = RetryPolicy(down=2, busy=math.inf, silence=10)
 
 _log = logging.getLogger("trtcache.client")
 
@@ -58,7 +58,7 @@ class Client(Routes):
         folder = Path(cache_dir or os.environ.get("TRTCACHE_CACHE_DIR") or user_cache_path("trtcache")).expanduser()
         self._copies = Copies(folder.absolute() / "copies", int(_setting("max_copies", max_copies, ByteSize, "20GB")))
         seconds = _setting("retry_for", retry_for, float, "30")
-        patience = Patience(down=seconds, busy=seconds * _BUILD_PATIENCE, silence=timeout)
+        patience = RetryPolicy(down=seconds, busy=seconds * _BUILD_PATIENCE, silence=timeout)
         super().__init__(Transport(server, os.environ.get("TRTCACHE_TOKEN") if token is None else token), patience)
         self.server = self._transport.url
 
@@ -85,7 +85,7 @@ class Client(Routes):
         submission = _submission(model, options, files)
         question = f"{self.server} request {submission.request.model_dump_json(exclude_defaults=True)}"
 
-        def ask(patience: Patience) -> Record:
+        def ask(patience: RetryPolicy) -> Record:
             return self._transport.parse(Record, self._asker(progress, patience).post("/engines", submission))
 
         if not wait:
@@ -183,7 +183,7 @@ class Client(Routes):
             download_whole(self._transport, self._patience, route, query, file, progress or _ignore)
             check_export(file, ready_engine(key, None, self.record)[1])
 
-    def _asker(self, progress: OnProgress | None, patience: Patience | None = None) -> Asker:
+    def _asker(self, progress: OnProgress | None, patience: RetryPolicy | None = None) -> Asker:
         return Asker(self._transport, patience or self._patience, self._patience, progress or _ignore)
 
     def _see_through(
@@ -215,7 +215,7 @@ class Client(Routes):
         assert record.engine is not None
         sha256 = record.engine.sha256
 
-        def ask(patience: Patience) -> Record:
+        def ask(patience: RetryPolicy) -> Record:
             path, headers = f"{engine_path(record.key)}/blob", {"If-None-Match": f'"{sha256}"', "Range": "bytes=0-0"}
             self._transport.call("GET", path, patience, params={"sha256": sha256}, headers=headers)
             return record
@@ -223,13 +223,13 @@ class Client(Routes):
         return self._ask_or_recall(record.key, ask, lambda copy: copy.engine == record.engine)
 
     def _ask_or_recall(
-        self, question: str, ask: Callable[[Patience], Record], is_wanted: Callable[[Record], bool] = lambda _: True
+        self, question: str, ask: Callable[[RetryPolicy], Record], is_wanted: Callable[[Record], bool] = lambda _: True
     ) -> Record:
         """The service's answer. Only while it is down, and the engine is here, its last answer to the same question."""
         copy = self._copies.recall(question)
         patience = self._patience
         if copy and is_wanted(copy):
-            patience = Patience(*map(min, vars(patience).values(), vars(_WITH_A_COPY).values()))
+            patience = RetryPolicy(*map(min, vars(patience).values(), vars(_WITH_A_COPY).values()))
         try:
             record = ask(patience)
         except ServiceDownError as down:

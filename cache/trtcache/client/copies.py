@@ -16,14 +16,14 @@ from filelock import FileLock
 
 from trtcache.client.files import copy_and_hash, replacing
 from trtcache.record import EngineFile, Record
-from trtcache.store.manifest import DamagedError, Sealed
+from trtcache.support.checksums import ChecksummedModel, DamagedError
 
 _MAX_ANSWERS = 2000
 
 _log = logging.getLogger("trtcache.client")
 
 
-class _Answer(Sealed):
+class _Answer(ChecksummedModel):
     question: str
     record: Record
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from trtcache.client.files import OnProgress
 from trtcache.client.submission import Submission
 from trtcache.client.transfers import upload
-from trtcache.client.transport import Patience, Transport, retrying
+from trtcache.client.transport import RetryPolicy, Transport, retrying
 from trtcache.errors import BlobMissingError, NotReadyError
 from trtcache.record import JobRecord, Progress
 
@@ -23,7 +23,7 @@ _SHORT_POLL_SECONDS = 0.5
 class Asker:
     """Sends a submission. `first` is the patience until the service has shown that it is up."""
 
-    def __init__(self, transport: Transport, first: Patience, later: Patience, progress: OnProgress) -> None:
+    def __init__(self, transport: Transport, first: RetryPolicy, later: RetryPolicy, progress: OnProgress) -> None:
         self._transport = transport
         self._first = first
         self._later = later
@@ -46,7 +46,7 @@ class Asker:
 
 
 def follow(
-    transport: Transport, patience: Patience, record: AnyRecord, progress: OnProgress | None, timeout: float | None
+    transport: Transport, patience: RetryPolicy, record: AnyRecord, progress: OnProgress | None, timeout: float | None
 ) -> AnyRecord:
     """The record once its job has ended well. The job outlives a restart of the service, and so does this."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
@@ -71,7 +71,7 @@ def follow(
     return record
 
 
-def _relay_events(transport: Transport, patience: Patience, path: str, progress: OnProgress) -> None:
+def _relay_events(transport: Transport, patience: RetryPolicy, path: str, progress: OnProgress) -> None:
     with transport.stream("GET", f"{path}/events", patience) as response:
         event = ""
         for line in response.iter_lines():

@@ -9,7 +9,7 @@ from pydantic import BaseModel, RootModel
 
 from trtcache.aliases import Alias, Aliases, alias_name
 from trtcache.client.names import hex_digest
-from trtcache.client.transport import Patience, Transport
+from trtcache.client.transport import RetryPolicy, Transport
 from trtcache.explain import Diff
 from trtcache.record import CalibrationRecord, Page, Record, Stats
 from trtcache.target import AvailableTarget
@@ -31,7 +31,7 @@ class _Plugins(BaseModel):
 
 
 class Routes:
-    def __init__(self, transport: Transport, patience: Patience) -> None:
+    def __init__(self, transport: Transport, patience: RetryPolicy) -> None:
         self._transport = transport
         self._patience = patience
 
@@ -121,7 +121,7 @@ class Routes:
         return self._ask(kind, "GET", path, params=query)
 
     def _ask(
-        self, kind: type[_Model], method: str, path: str, patience: Patience | None = None, **arguments: Any
+        self, kind: type[_Model], method: str, path: str, patience: RetryPolicy | None = None, **arguments: Any
     ) -> _Model:
         return self._transport.parse(kind, self._transport.call(method, path, patience or self._patience, **arguments))
 

@@ -11,14 +11,14 @@ from typing import Any, BinaryIO
 import httpx
 
 from trtcache.client.files import CHUNK_BYTES, OnProgress, Transfer
-from trtcache.client.transport import PassingError, Patience, Transport, is_signed_redirect, retrying
+from trtcache.client.transport import PassingError, RetryPolicy, Transport, is_signed_redirect, retrying
 from trtcache.errors import DigestMismatchError
 from trtcache.record import EngineFile
 
 _BUCKET_SILENCE_SECONDS = 10
 
 
-def upload(transport: Transport, patience: Patience, digest: str, path: Path, progress: OnProgress) -> None:
+def upload(transport: Transport, patience: RetryPolicy, digest: str, path: Path, progress: OnProgress) -> None:
     changed = DigestMismatchError(f"{str(path)!r} changed while it was read, or on its way. Try again.")
 
     def chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
@@ -44,7 +44,7 @@ def upload(transport: Transport, patience: Patience, digest: str, path: Path, pr
 
 
 def download_whole(
-    transport: Transport, patience: Patience, path: str, query: dict[str, Any], file: BinaryIO, progress: OnProgress
+    transport: Transport, patience: RetryPolicy, path: str, query: dict[str, Any], file: BinaryIO, progress: OnProgress
 ) -> None:
     """For what has no known digest to resume by. It is checked against the one that comes with it, if one does."""
 
@@ -87,7 +87,7 @@ class Download:
         self._digest = hashlib.sha256()
         self._may_use_bucket = True
 
-    def run(self, patience: Patience) -> None:
+    def run(self, patience: RetryPolicy) -> None:
         self._file.seek(0)
         while chunk := self._file.read(CHUNK_BYTES):
             self._digest.update(chunk)
@@ -102,7 +102,7 @@ class Download:
             f"{self._engine.sha256}. Nothing was written. Check any proxy on the way."
         )
 
-    def _attempt(self, patience: Patience) -> None:
+    def _attempt(self, patience: RetryPolicy) -> None:
         engine, file = self._engine, self._file
         if (start := file.tell()) >= engine.size:
             return
@@ -119,7 +119,7 @@ class Download:
         if file.tell() < engine.size:  # a proxy that gives no length can end early with no error
             raise PassingError(self._transport.down(f"The download from {self._transport.url} broke off."))
 
-    def _take_from_bucket(self, url: str, patience: Patience) -> None:
+    def _take_from_bucket(self, url: str, patience: RetryPolicy) -> None:
         """With neither the token nor If-Range: the bucket has ETags of its own, and the URL holds the digest."""
         start, timeout = self._file.tell(), min(patience.silence, _BUCKET_SILENCE_SECONDS)
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})

@@ -46,7 +46,7 @@ class PassingError(Exception):
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     down: float  # seconds of attempts while the service is down
     busy: float  # and while it says that it is busy
     silence: float  # seconds that it may send nothing
@@ -73,7 +73,7 @@ class Transport:
         self._http.close()
 
     @contextmanager
-    def stream(self, method: str, path: str, patience: Patience, **arguments: Any) -> Iterator[httpx.Response]:
+    def stream(self, method: str, path: str, patience: RetryPolicy, **arguments: Any) -> Iterator[httpx.Response]:
         """One attempt."""
         timeout = httpx.Timeout(
             None if math.isinf(patience.silence) else patience.silence, connect=min(_CONNECT_SECONDS, patience.silence)
@@ -98,7 +98,7 @@ class Transport:
             raise PassingError(down, may_have_acted=was_sent) from error
 
     def call(
-        self, method: str, path: str, patience: Patience, *, repeatable: bool = True, **arguments: Any
+        self, method: str, path: str, patience: RetryPolicy, *, repeatable: bool = True, **arguments: Any
     ) -> httpx.Response:
         """A request that is not `repeatable` is sent again only if the service certainly did not act on it."""
 
@@ -149,7 +149,7 @@ class Transport:
         return PassingError(error, retry_after=_retry_after(response), may_have_acted=not is_own)
 
 
-def retrying(attempt: Callable[[], _Result], patience: Patience, mark: Callable[[], int] = lambda: 0) -> _Result:
+def retrying(attempt: Callable[[], _Result], patience: RetryPolicy, mark: Callable[[], int] = lambda: 0) -> _Result:
     """The time runs from the first failure, and anew whenever `mark` shows that an attempt got further than any."""
     best, since, pause = -1, 0.0, 0.0
     while True:

@@ -14,8 +14,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, SparseTensorProto, T
 from trtcache.errors import InvalidModelError
 from trtcache.graph.live import LiveGraph, LiveNode, Weight
 from trtcache.graph.model import Body, Model, function_defaults, function_id, weights_in
+from trtcache.graph.summary import SCHEME
 from trtcache.graph.weights import Weights
-from trtcache.signature import SCHEME
 
 _SINGLE_MESSAGES: Final = ("t", "g", "sparse_tensor", "tp")
 

@@ -4,7 +4,7 @@ from onnx import TensorProto, TensorShapeProto, ValueInfoProto, helper
 
 from trtcache.graph.live import LiveGraph, domain_of
 from trtcache.graph.model import Model
-from trtcache.signature import Dim, InputSpec
+from trtcache.graph.summary import Dim, InputSpec
 
 # Operands whose values are a shape. TensorRT knows of more, and the build asks it.
 _SHAPE_OPERAND = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Resize": 3}

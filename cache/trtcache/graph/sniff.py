@@ -1,6 +1,6 @@
 """Telling what a file is when it is not an ONNX model."""
 
-import codecs
+from trtcache.support.text import decode_text
 
 _EXPORT = "Export the model to ONNX (torch.onnx.export, tf2onnx or optimum-cli) and send that."
 _ENGINE = "a TensorRT engine. Send the ONNX model that it was built from."
@@ -42,7 +42,5 @@ def describe_non_model(head: bytes) -> str | None:
         return "an ONNX Runtime .ort file. Send the ONNX model that it was converted from."
     if head[2:6] == b'\0\0{"':  # Ultralytics puts a length and JSON before the plan
         return _ENGINE
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell saves a download
-        head = head.decode("utf-16", "ignore").encode()
-    text = head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
-    return next((description for prefixes, description in _BY_PREFIX if text.startswith(prefixes)), None)
+    starts = head.lower(), decode_text(head, errors="ignore").lstrip().lower().encode(errors="ignore")
+    return next((kind for prefixes, kind in _BY_PREFIX if any(it.startswith(prefixes) for it in starts)), None)

@@ -13,7 +13,7 @@ from trtcache.graph.model import Model
 from trtcache.graph.number_types import number_types
 from trtcache.graph.quantization import check_quantization
 from trtcache.graph.sizes import check_sizes
-from trtcache.signature import ModelSummary
+from trtcache.graph.summary import ModelSummary
 
 
 def graph_hash(path: Path, external_data: Mapping[str, Path] | None = None) -> str:

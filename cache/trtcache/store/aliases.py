@@ -10,14 +10,14 @@ from trtcache.errors import InvalidOptionsError, UnavailableError
 from trtcache.store import durable
 from trtcache.store.damage import DamageLog
 from trtcache.store.layout import Layout
-from trtcache.store.manifest import DamagedError, Sealed
-from trtcache.store.states import ParsedFiles
+from trtcache.support.checksums import ChecksummedModel, DamagedError
+from trtcache.support.file_state import ParsedFiles
 
 ALIAS_FILE = "alias.json"
 ALIAS_FILES = (ALIAS_FILE, "alias.json.bak")  # nothing else says what production runs, so it is stored twice
 
 
-class StoredRevision(Revision, Sealed):
+class StoredRevision(Revision, ChecksummedModel):
     name: str
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from trtcache.store import durable
 from trtcache.store.layout import Kind, is_key, keys_in
-from trtcache.store.manifest import FileDigest
 from trtcache.store.store import Store
+from trtcache.support.checksums import FileDigest
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 from trtcache.errors import BlobMissingError, listed
 from trtcache.store import durable
 from trtcache.store.layout import Layout, OnChange
-from trtcache.store.manifest import FileDigest
 from trtcache.store.usage import set_time
-from trtcache.store.writer import HashingWriter
+from trtcache.support.checksums import FileDigest
+from trtcache.support.hashing_writer import HashingWriter
 
 _COPY_BYTES = 4 << 20
 _HOLD_NS = 3600 * 10**9

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trtcache.errors import UnavailableError
-from trtcache.store.locks import Lock
+from trtcache.support.file_lock import Lock
 
 _Result = TypeVar("_Result")
 

@@ -11,11 +11,12 @@ from trtcache.options import Options
 from trtcache.store import durable
 from trtcache.store.damage import DamageLog
 from trtcache.store.layout import BUILD_LOG, MANIFEST, MANIFEST_BACKUP, Layout, engine_name, info_name
-from trtcache.store.manifest import DamagedError, EngineManifest, FileDigest, UnknownFormError
+from trtcache.store.manifest import EngineManifest
 from trtcache.store.spool import Spool
-from trtcache.store.states import ParsedFiles
 from trtcache.store.usage import set_time
 from trtcache.store.verifier import Verifier
+from trtcache.support.checksums import DamagedError, FileDigest, UnknownFormatError
+from trtcache.support.file_state import ParsedFiles
 
 # Where no info file was asked for, the build log's last line holds the information.
 INFO_MARK = b"engine info: "
@@ -23,7 +24,7 @@ INFO_MARK = b"engine info: "
 
 def keeps_engine(manifest: EngineManifest) -> bool:
     """A partitioned model has none of its own to lose."""
-    return manifest.engine is None or engine_name(manifest.plan.key) in manifest.files
+    return manifest.engine is None or engine_name(manifest.spec.key) in manifest.files
 
 
 def lacks_info(manifest: EngineManifest, options: Options) -> bool:
@@ -38,7 +39,7 @@ def info_in_log(log: bytes) -> bytes | None:
 
 
 def has_info(manifest: EngineManifest) -> bool:
-    return info_name(manifest.plan.key) in manifest.files
+    return info_name(manifest.spec.key) in manifest.files
 
 
 class Entries:
@@ -59,9 +60,9 @@ class Entries:
 
     def known_types(self, manifest: EngineManifest) -> tuple[str, ...] | None:
         """None for an older entry that `Store.number_types` has not yet looked into."""
-        if manifest.plan.number_types is not None:
-            return manifest.plan.number_types
-        return self.older_types.get((manifest.plan.key, manifest.created_at))
+        if manifest.spec.number_types is not None:
+            return manifest.spec.number_types
+        return self.older_types.get((manifest.spec.key, manifest.created_at))
 
     def set_aside_manifest(self, key: str) -> EngineManifest | None:
         for name in (MANIFEST, MANIFEST_BACKUP):
@@ -77,7 +78,7 @@ class Entries:
             self._read_manifest(key)
         except (FileNotFoundError, NotADirectoryError):
             return f"{MANIFEST} is missing" if self._layout.entry(key).exists() else None
-        except UnknownFormError:
+        except UnknownFormatError:
             return None
         except DamagedError as damage:
             return f"{MANIFEST} is damaged: {damage}"
@@ -95,7 +96,7 @@ class Entries:
 
     def _fault(self, manifest: EngineManifest, name: str, reread: bool) -> str | None:
         try:
-            path = self._layout.entry(manifest.plan.key) / name
+            path = self._layout.entry(manifest.spec.key) / name
             self._verifier.open(path, manifest.files[name], reread=reread).close()
         except FileNotFoundError:
             return f"{name} is missing"
@@ -107,7 +108,7 @@ class Entries:
         """Only the manifest can prove the engine whole, so it is stored twice."""
         try:
             manifest = self._read_manifest_file(key, MANIFEST)
-        except UnknownFormError:
+        except UnknownFormatError:
             raise
         except (FileNotFoundError, DamagedError) as fault:
             try:
@@ -121,13 +122,13 @@ class Entries:
 
     def _read_manifest_file(self, key: str, name: str) -> EngineManifest:
         manifest = self._manifests.read(self._layout.entry(key) / name)
-        if manifest.plan.key != key:
+        if manifest.spec.key != key:
             raise DamagedError("it is another key's")
         return manifest
 
     def check_manifest_files(self, manifest: EngineManifest, *, dry_run: bool) -> str | None:
         """Restore the manifest or its backup from the other. An older entry has no backup, and gets one."""
-        key, folder, found = manifest.plan.key, self._layout.entry(manifest.plan.key), None
+        key, folder, found = manifest.spec.key, self._layout.entry(manifest.spec.key), None
         for name, other in ((MANIFEST, MANIFEST_BACKUP), (MANIFEST_BACKUP, MANIFEST)):
             try:
                 self._read_manifest_file(key, name)
@@ -142,7 +143,7 @@ class Entries:
         return found
 
     def open(self, manifest: EngineManifest, name: str) -> BinaryIO | None:
-        key = manifest.plan.key
+        key = manifest.spec.key
         return self._open(self._layout.entry(key) / name, manifest.files[name])
 
     def open_spooled(self, key: str, sha256: str) -> BinaryIO | None:
@@ -159,7 +160,7 @@ class Entries:
 
     def publish(self, folder: Path, manifest: EngineManifest, *, replace: bool) -> bool:
         """Move a private folder in. False if another entry was first."""
-        key = manifest.plan.key
+        key = manifest.spec.key
         for name in (MANIFEST, MANIFEST_BACKUP):
             (folder / name).write_bytes(manifest.dump())
         durable.sync_folder(folder)
@@ -178,8 +179,8 @@ class Entries:
         with log:
             if (info := info_in_log(log.read())) is None:
                 return manifest
-        name = info_name(manifest.plan.key)
-        durable.write_file(self._layout, self._layout.entry(manifest.plan.key) / name, info)
+        name = info_name(manifest.spec.key)
+        durable.write_file(self._layout, self._layout.entry(manifest.spec.key) / name, info)
         return self._list_file(manifest, name, FileDigest.of_bytes(info))
 
     def open_in_place(self, manifest: EngineManifest, name: str) -> BinaryIO | None:
@@ -188,14 +189,14 @@ class Entries:
 
     def drop_file(self, manifest: EngineManifest, name: str) -> EngineManifest | None:
         """Take a damaged log or info file out of the entry."""
-        self._damage.report(f"{name} of {manifest.plan.key}", "It is dropped, and the engine stays.")
+        self._damage.report(f"{name} of {manifest.spec.key}", "It is dropped, and the engine stays.")
         self._write_manifest(manifest := manifest.without_file(name))
-        (self._layout.entry(manifest.plan.key) / name).unlink(missing_ok=True)
+        (self._layout.entry(manifest.spec.key) / name).unlink(missing_ok=True)
         return manifest
 
     def keep_spooled_engine(self, manifest: EngineManifest) -> EngineManifest | None:
         """Take back an engine that was not to be kept, if the spool still has it."""
-        key = manifest.plan.key
+        key = manifest.spec.key
         if manifest.engine is None or (spooled := self.open_spooled(key, manifest.engine.sha256)) is None:
             return None
         with spooled, durable.private_folder(self._layout) as folder:
@@ -211,7 +212,7 @@ class Entries:
         return manifest
 
     def _write_manifest(self, manifest: EngineManifest) -> None:
-        folder = self._layout.entry(manifest.plan.key)
+        folder = self._layout.entry(manifest.spec.key)
         os.utime(folder.parent)  # an index looks again at a shard that has changed
         for name in (MANIFEST, MANIFEST_BACKUP):
             durable.write_file(self._layout, folder / name, manifest.dump())

@@ -35,10 +35,10 @@ class Eviction:
         self._chosen_entries: set[str] = set()
         for job in filter(lambda job: job.is_active, store.jobs.all()):
             inputs: set[tuple[Kind, str]] = {("blobs", it.removeprefix("sha256:")) for it in job.request.digests()}
-            (self._needed_briefly if job.plan.key == finishing else self._needed).update(inputs)
-            self._needed.update([("engines", job.plan.key), ("models", job.plan.key)])
-            if job.plan.calibration:
-                self._needed.add(("calibration", job.plan.calibration.key))
+            (self._needed_briefly if job.spec.key == finishing else self._needed).update(inputs)
+            self._needed.update([("engines", job.spec.key), ("models", job.spec.key)])
+            if job.spec.calibration:
+                self._needed.add(("calibration", job.spec.calibration.key))
 
     def in_order(self) -> Iterator[Victim]:
         """All that may go: the cheapest kind to lose first, and within a kind the least recently used."""

@@ -99,7 +99,7 @@ class Inventory:
             return None
         listed = None
         if kind == "engines" and (manifest := self._entries.manifest(key)):
-            tags = tags_of(manifest.plan, self._labels.get(key), self._entries.known_types(manifest))
+            tags = tags_of(manifest.spec, self._labels.get(key), self._entries.known_types(manifest))
             tags.update(map(part_tag, manifest.part_keys))
             listed = Listed(
                 created=position_of(manifest.created_at, key)[0],

@@ -5,27 +5,27 @@ from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from trtcache.explain import Miss
-from trtcache.plans import Plan
+from trtcache.keys.specs import BuildSpec
 from trtcache.record import ACTIVE, Failure, Progress
 from trtcache.request import BuildRequest
 from trtcache.store import durable
 from trtcache.store.layout import BUILD_LOG, Layout, keys_in
-from trtcache.store.manifest import DamagedError, Sealed
-from trtcache.store.states import ParsedFiles
+from trtcache.support.checksums import ChecksummedModel, DamagedError
+from trtcache.support.file_state import ParsedFiles
 
 _JOB = "job.json"
 _EVENTS = "events.jsonl"
 _TAIL_BYTES = 4096
 
 
-class Job(Sealed):
+class Job(ChecksummedModel):
     id: str  # tells this job from an earlier or later one under the same key
     status: Literal["queued", "building", "failed", "cancelled"]
     request: BuildRequest
-    plan: Plan
+    spec: BuildSpec = Field(alias="plan")  # The alias is its name in stored files.
     created_at: datetime
     new_blobs: dict[str, int]  # the uploads that came with the request, and their stamps
     error: Failure | None = None
@@ -39,12 +39,12 @@ class Job(Sealed):
 
     @property
     def makes_engine(self) -> bool:
-        return self.plan.target is not None
+        return self.spec.target is not None
 
     @property
     def makes_table(self) -> bool:
         """And no engine. A job that makes neither is an analysis."""
-        return self.plan.target is None and self.plan.calibration is not None
+        return self.spec.target is None and self.spec.calibration is not None
 
 
 class Jobs:
@@ -59,14 +59,14 @@ class Jobs:
             job = self._files.read(self._layout.job(key) / _JOB)
         except (FileNotFoundError, NotADirectoryError, DamagedError):
             return None
-        return job if job.plan.key == key else None
+        return job if job.spec.key == key else None
 
     def all(self) -> list[Job]:
         return sorted(filter(None, map(self.get, keys_in(self._layout.jobs))), key=lambda job: job.created_at)
 
     def create(self, job: Job, *, in_place_of: Job | None) -> Job:
         """Returns the job that the key now has. Where locks do not work, another may have been first."""
-        key = job.plan.key
+        key = job.spec.key
         with durable.private_folder(self._layout) as folder:
             (folder / _JOB).write_bytes(job.dump())
             (folder / _EVENTS).touch()
@@ -81,7 +81,7 @@ class Jobs:
 
     def update(self, job: Job, **changes: object) -> Job:
         job = job.model_copy(update=changes)
-        durable.write_file(self._layout, self._layout.job(job.plan.key) / _JOB, job.dump())
+        durable.write_file(self._layout, self._layout.job(job.spec.key) / _JOB, job.dump())
         return job
 
     def remove(self, key: str) -> None:

@@ -3,10 +3,10 @@
 from trtcache.store import durable
 from trtcache.store.damage import DamageLog
 from trtcache.store.layout import Layout
-from trtcache.store.manifest import DamagedError, Sealed
+from trtcache.support.checksums import ChecksummedModel, DamagedError
 
 
-class LabelFile(Sealed):
+class LabelFile(ChecksummedModel):
     labels: dict[str, str]
 
 

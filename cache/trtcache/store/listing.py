@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from trtcache.errors import InvalidOptionsError
-from trtcache.plans import Plan
+from trtcache.keys.specs import BuildSpec
 from trtcache.precisions import engine_precision
 from trtcache.record import Status
 from trtcache.target import gpu_model
@@ -30,20 +30,20 @@ def parse_cursor(cursor: str) -> Position:
     return int(match[1]), match[2]
 
 
-def tags_of(plan: Plan, labels: dict[str, str], number_types: tuple[str, ...] | None) -> set[str]:
+def tags_of(spec: BuildSpec, labels: dict[str, str], number_types: tuple[str, ...] | None) -> set[str]:
     """Every filter that an engine passes, each as one string."""
-    target = plan.engine_target
+    target = spec.engine_target
     gpu = target.gpu and gpu_model(target.gpu)
     fields = filter(None, (target.backend, target.version, target.platform, gpu, *target.compute_capability))
     return {
-        *similarity_tags(plan),
-        f"precision:{engine_precision(plan.precision, number_types or ())}",
+        *similarity_tags(spec),
+        f"precision:{engine_precision(spec.precision, number_types or ())}",
         *([] if number_types is None else [TYPED]),
         *(f"target:{value}" for value in fields),
         *(f"label:{name}" for name in labels),
         *(f"label:{name}={value}" for name, value in labels.items()),
         *(f"{WORDS}{name}={value}".casefold() for name, value in labels.items()),
-        f"{WORDS}{plan.key} {plan.graph_hash}",
+        f"{WORDS}{spec.key} {spec.graph_hash}",
     }
 
 
@@ -52,9 +52,9 @@ def part_tag(key: str) -> str:
     return f"part:{key}"
 
 
-def similarity_tags(plan: Plan) -> list[str]:
+def similarity_tags(spec: BuildSpec) -> list[str]:
     """The same model, one with other weights, and one with the same inputs."""
-    digests = {"graph_hash": plan.graph_hash, "structure": plan.structure, "interface": plan.interface}
+    digests = {"graph_hash": spec.graph_hash, "structure": spec.structure, "interface": spec.interface}
     return [f"{name}:{digest}" for name, digest in digests.items() if digest]
 
 

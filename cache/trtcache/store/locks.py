@@ -3,45 +3,10 @@
 Where the filesystem has no locks, only threads are kept apart. That can waste a build, but cannot damage an entry.
 """
 
-import errno
-import fcntl
-import functools
-import logging
 import os
-import threading
-from pathlib import Path
 
 from trtcache.store.layout import Layout, checked_key
-
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-
-_log = logging.getLogger(__name__)
-
-
-class Lock:
-    """A thread that holds it may take it again."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._mutex = threading.RLock()
-        self._depth = 0
-        self._descriptor = -1
-
-    def __enter__(self) -> None:
-        self._mutex.acquire()
-        try:
-            if self._depth == 0:
-                self._descriptor = _open_locked(self._path, fcntl.LOCK_EX)
-        except BaseException:
-            self._mutex.release()
-            raise
-        self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            os.close(self._descriptor)
-        self._mutex.release()
+from trtcache.support.file_lock import Lock, try_lock
 
 
 class Locks:
@@ -84,7 +49,7 @@ class Locks:
 
     def try_own_job(self, key: str) -> int | None:
         """The right to run a key's job, if nobody has it. Take and release it only while `changing` the key."""
-        return _try_lock(self._folder / f"{key}.job")
+        return try_lock(self._folder / f"{key}.job")
 
     def disown_job(self, key: str, ownership: int) -> None:
         try:  # Nobody else has the file open, as that needs `changing`, so it can go without a race.
@@ -94,36 +59,11 @@ class Locks:
 
     def try_own_gpu(self, name: str) -> int | None:
         """The turn to use a GPU, if nobody has it. It lasts until the descriptor is closed."""
-        return _try_lock(self._folder / f"{name}.gpu")
+        return try_lock(self._folder / f"{name}.gpu")
 
     def try_use_directory(self, *, alone: bool = False) -> int | None:
         """Shared by all that use the directory without a bucket, until the descriptor is closed."""
-        return _try_lock(self._folder / "directory.lock", fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        return try_lock(self._folder / "directory.lock", shared=not alone)
 
     def _named(self, name: str) -> Lock:
         return self._by_name.get(name) or self._by_name.setdefault(name, Lock(self._folder / name))
-
-
-def _try_lock(path: Path, operation: int = fcntl.LOCK_EX) -> int | None:
-    try:
-        return _open_locked(path, operation | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return None
-
-
-def _open_locked(path: Path, operation: int) -> int:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        fcntl.flock(descriptor, operation)
-    except BaseException as error:
-        if isinstance(error, OSError) and error.errno in _NO_LOCKS:
-            _warn_once(path.parent)
-            return descriptor
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
-@functools.cache
-def _warn_once(folder: Path) -> None:
-    _log.warning("The filesystem of %s has no locks, so equal requests to several processes may each build.", folder)

@@ -1,70 +1,18 @@
 """Manifests: what an entry or a table is, and the digests that prove its files whole."""
 
-import hashlib
-import json
 from datetime import datetime
-from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, Field
 
 from trtcache.accuracy import Accuracy
 from trtcache.explain import Miss
-from trtcache.keys import canonical_json
+from trtcache.keys.specs import BuildSpec
 from trtcache.parts import Part
-from trtcache.plans import Plan
 from trtcache.record import CalibrationUse
 from trtcache.request import BuildRequest
 from trtcache.store.layout import BUILD_LOG, info_name
-
-
-class DamagedError(Exception):
-    """A stored file is not what was written."""
-
-
-class UnknownFormError(DamagedError):
-    """A stored file is whole, but this version cannot read it. It is a miss, and is left as it is."""
-
-
-class FileDigest(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    size: int
-    sha256: str
-
-    @classmethod
-    def of_bytes(cls, data: bytes) -> Self:
-        return cls(size=len(data), sha256=hashlib.sha256(data).hexdigest())
-
-    @classmethod
-    def of_file(cls, path: Path) -> Self:
-        with path.open("rb") as file:
-            return cls(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
-
-
-class Sealed(BaseModel):
-    """JSON with a checksum of its own, so that a flipped byte cannot pass for another value."""
-
-    def dump(self) -> bytes:
-        members = self.model_dump(mode="json")
-        return json.dumps(members | {"checksum": _checksum(members)}, indent=1).encode() + b"\n"
-
-    @classmethod
-    def load(cls, data: bytes) -> Self:
-        try:
-            members = json.loads(data)
-            if members.pop("checksum") != _checksum(members):
-                raise ValueError("wrong checksum")
-        except (ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
-            raise DamagedError("it does not parse or does not match its checksum") from error
-        try:
-            return cls.model_validate(members)
-        except ValueError as error:
-            raise UnknownFormError("a newer trtcache wrote it") from error
-
-
-def _checksum(members: object) -> str:
-    return hashlib.sha256(canonical_json(members)).hexdigest()
+from trtcache.support.checksums import ChecksummedModel, FileDigest
 
 
 class StoredPart(BaseModel):
@@ -72,8 +20,8 @@ class StoredPart(BaseModel):
     request: BuildRequest | None = None  # of an engine part; its files are among the entry's
 
 
-class EngineManifest(Sealed):
-    plan: Plan
+class EngineManifest(ChecksummedModel):
+    spec: BuildSpec = Field(alias="plan")  # The alias is its name in stored files.
     engine: FileDigest | None  # None for a partitioned model
     parts: list[StoredPart] = []
     miss: Miss | None = None
@@ -87,7 +35,7 @@ class EngineManifest(Sealed):
 
     def is_essential(self, name: str) -> bool:
         """The log and the info file only describe the engine, so the entry outlives them."""
-        return name not in (BUILD_LOG, info_name(self.plan.key))
+        return name not in (BUILD_LOG, info_name(self.spec.key))
 
     def with_file(self, name: str, digest: FileDigest) -> Self:
         lost = [it for it in self.lost_files if it != name]
@@ -98,13 +46,13 @@ class EngineManifest(Sealed):
         return self.model_copy(update={"files": files, "lost_files": sorted({*self.lost_files, name})})
 
     @property
-    def named_plan(self) -> Plan:
+    def named_spec(self) -> BuildSpec:
         """Older plans have only the places of their `keep_float` nodes, but the accuracy report has the names."""
-        lowering = self.plan.lowering
+        lowering = self.spec.lowering
         if lowering is None or lowering.keep_float or self.accuracy is None:
-            return self.plan
+            return self.spec
         names = [name for name, reason in self.accuracy.kept_float_reasons.items() if reason == "keep_float"]
-        return self.plan.model_copy(update={"lowering": lowering.model_copy(update={"keep_float": names})})
+        return self.spec.model_copy(update={"lowering": lowering.model_copy(update={"keep_float": names})})
 
     @property
     def part_keys(self) -> list[str]:
@@ -112,7 +60,7 @@ class EngineManifest(Sealed):
         return [stored.part.key for stored in self.parts if stored.part.key]
 
 
-class TableManifest(Sealed):
+class TableManifest(ChecksummedModel):
     key: str
     key_parts: dict[str, object]
     table: FileDigest

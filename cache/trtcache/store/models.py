@@ -7,14 +7,14 @@ from typing import BinaryIO
 
 from trtcache.store import durable
 from trtcache.store.layout import MANIFEST, Layout, OnChange
-from trtcache.store.manifest import DamagedError, FileDigest, Sealed
 from trtcache.store.verifier import Verifier
+from trtcache.support.checksums import ChecksummedModel, DamagedError, FileDigest
 
 MODEL_NAME = "model.onnx"
 DATA_NAME = "model.onnx.data"
 
 
-class ModelManifest(Sealed):
+class ModelManifest(ChecksummedModel):
     key: str
     files: dict[str, FileDigest]
 

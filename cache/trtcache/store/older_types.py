@@ -19,23 +19,23 @@ _TYPE_BY_OLDEST_GPU = {b"89": "fp8", b"120": "fp4"}
 
 def read_number_types(manifest: EngineManifest, open_file: Callable[[str], BinaryIO | None]) -> tuple[str, ...]:
     """From the engine info, which is small. The engine itself is read only where the info may hide a type."""
-    plan, info = manifest.plan, _read_info(manifest, open_file)
+    spec, info = manifest.spec, _read_info(manifest, open_file)
     layers = info.get("Layers", [])
     tensors = [it for layer in layers for role in ("Inputs", "Constants", "Outputs") for it in layer.get(role, [])]
     names = {it.get("Datatype", "") for it in tensors} | {it["DataType"] for it in info.get("I/O Tensors", [])}
     found = [it.name for it in NUMBER_TYPES.values() if any(name.startswith(it.inspector_name) for name in names)]
     # A value that is quantized and dequantized within one kernel shows only as two casts in that kernel's name.
     may_hide_a_type = not layers or any("CastCast" in layer["Name"] for layer in layers)
-    is_for_default_gpus = plan.engine_target.backend == RTX and not plan.engine_target.compute_capability
+    is_for_default_gpus = spec.engine_target.backend == RTX and not spec.engine_target.compute_capability
     is_kept = manifest.engine is not None and keeps_engine(manifest)
-    if may_hide_a_type and is_for_default_gpus and is_kept and (file := open_file(engine_name(plan.key))):
+    if may_hide_a_type and is_for_default_gpus and is_kept and (file := open_file(engine_name(spec.key))):
         with file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as engine:
             found += [_TYPE_BY_OLDEST_GPU.get(gpu, "") for gpu in _OLDEST_GPU.findall(engine)]
-    return in_table_order([plan.precision, *found])
+    return in_table_order([spec.precision, *found])
 
 
 def _read_info(manifest: EngineManifest, open_file: Callable[[str], BinaryIO | None]) -> dict[str, Any]:
-    name = info_name(manifest.plan.key) if has_info(manifest) else BUILD_LOG
+    name = info_name(manifest.spec.key) if has_info(manifest) else BUILD_LOG
     if manifest.engine is None or name not in manifest.files or (file := open_file(name)) is None:
         return {}
     with file:

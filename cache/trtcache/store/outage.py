@@ -18,7 +18,7 @@ class BucketDownError(UnavailableError):
     """The bucket does not answer, refuses, or is busy. What was asked of it may or may not have been done."""
 
 
-def patiently(work: Callable[[], _Result], is_wanted: Callable[[], bool]) -> _Result:
+def retry_while_down(work: Callable[[], _Result], is_wanted: Callable[[], bool]) -> _Result:
     """Repeat `work` until the bucket is back, or raise once it is no longer wanted. Take locks within `work`."""
     told = None
     while True:

@@ -22,7 +22,7 @@ class Protection:
         self._pins = pins
         self._manifest = manifest
         wholes = filter(None, (manifest(key) or set_aside(key) for key in pins))
-        self._parts = {key: whole.plan.key for whole in wholes for key in whole.part_keys}
+        self._parts = {key: whole.spec.key for whole in wholes for key in whole.part_keys}
         self.pinned_wholes = set(self._parts.values())
         self._aliased: dict[str, list[str]] = {}
         self._damaged = []

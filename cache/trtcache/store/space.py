@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from trtcache.errors import CacheFullError
 from trtcache.store import durable
 from trtcache.store.eviction import Eviction, Victim
-from trtcache.store.manifest import DamagedError, Sealed
+from trtcache.support.checksums import ChecksummedModel, DamagedError
 
 if TYPE_CHECKING:
     from trtcache.store.store import Store
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 DEFAULT_MAX_SIZE = 200 * 10**9
 
 
-class _Limits(Sealed):
+class _Limits(ChecksummedModel):
     max_size: int
 
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from trtcache.store import durable
 from trtcache.store.layout import Layout, OnChange
-from trtcache.store.manifest import FileDigest
+from trtcache.support.checksums import FileDigest
 
 _DIGEST_LENGTH = 64
 

@@ -21,7 +21,7 @@ from trtcache.store.labels import Labels
 from trtcache.store.layout import Kind, Layout, info_name
 from trtcache.store.listing import TYPED
 from trtcache.store.locks import Locks
-from trtcache.store.manifest import EngineManifest, FileDigest
+from trtcache.store.manifest import EngineManifest
 from trtcache.store.models import SavedModels
 from trtcache.store.older_types import read_number_types
 from trtcache.store.pins import Pins
@@ -33,6 +33,7 @@ from trtcache.store.statistics import StoredStatistics
 from trtcache.store.summaries import Summaries
 from trtcache.store.tables import Tables
 from trtcache.store.usage import Usage
+from trtcache.support.checksums import FileDigest
 
 _log = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class Store:
             types = read_number_types(manifest, partial(self.entries.open_in_place, manifest))
             if parts := [*filter(None, map(self.entries.manifest, manifest.part_keys))]:
                 types = in_table_order(name for part in parts for name in self.number_types(part))
-            self.entries.older_types[manifest.plan.key, manifest.created_at] = types
+            self.entries.older_types[manifest.spec.key, manifest.created_at] = types
         return types
 
     def list_older_types(self) -> None:
@@ -149,8 +150,8 @@ class Store:
 
     def list_entry(self, manifest: EngineManifest, labels: dict[str, str]) -> None:
         """Merge labels into an entry's and bring the index up to date. Call while `changing` the key."""
-        self.labels.merge(manifest.plan.key, labels)
-        self.inventory.refresh("engines", manifest.plan.key)
+        self.labels.merge(manifest.spec.key, labels)
+        self.inventory.refresh("engines", manifest.spec.key)
 
     def remove(self, key: str) -> bool:
         """Remove a key's entry, job, labels and saved model, but not its table. Call while `changing` the key."""

@@ -2,11 +2,10 @@
 
 import hashlib
 
-from trtcache.keys import canonical_json
+from trtcache.graph.summary import SCHEME, ModelSummary, Selection
 from trtcache.request import BuildRequest
-from trtcache.signature import SCHEME, ModelSummary, Selection
 from trtcache.store.index import Index
-from trtcache.store.manifest import DamagedError, Sealed
+from trtcache.support.checksums import ChecksummedModel, DamagedError, canonical_json
 
 # Raise it when a summary gains a member, or a check that a valid model can fail. Each hit by digest then needs its
 # model again, which may have been evicted. A worker runs every check whatever is remembered.
@@ -14,7 +13,7 @@ _VERSION = 2
 _VERSION_WITH_TABLE = 3  # A supplied calibration table has checks of its own.
 
 
-class _Memo(Sealed):
+class _Memo(ChecksummedModel):
     identity: str
     summary: ModelSummary
     selection: Selection

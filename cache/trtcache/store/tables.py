@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from trtcache.plans import CalibrationPlan
+from trtcache.keys.specs import CalibrationSpec
 from trtcache.record import CalibrationUse
 from trtcache.store import durable
 from trtcache.store.damage import DamageLog
 from trtcache.store.layout import MANIFEST, Layout, OnChange, table_name
 from trtcache.store.locks import Locks
-from trtcache.store.manifest import DamagedError, FileDigest, TableManifest
+from trtcache.store.manifest import TableManifest
+from trtcache.support.checksums import DamagedError, FileDigest
 
 
 @dataclass(frozen=True)
@@ -48,25 +49,25 @@ class Tables:
         self._damage.clear(f"The calibration table {key}")
         return Table(manifest, text)
 
-    def publish(self, plan: CalibrationPlan, text: bytes, samples: int | None) -> Table:
+    def publish(self, spec: CalibrationSpec, text: bytes, samples: int | None) -> Table:
         """Returns the table that the key now has: the first one published, if that is whole."""
         manifest = TableManifest(
-            key=plan.key,
-            key_parts=plan.key_parts,
+            key=spec.key,
+            key_parts=spec.key_parts,
             table=FileDigest.of_bytes(text),
-            method=plan.method,
+            method=spec.method,
             samples=samples,
             created_at=datetime.now(UTC),
         )
         with durable.private_folder(self._layout) as folder:
-            (folder / table_name(plan.key)).write_bytes(text)
+            (folder / table_name(spec.key)).write_bytes(text)
             (folder / MANIFEST).write_bytes(manifest.dump())
             durable.sync_folder(folder)
-            with self._locks.changing(plan.key):
-                destination = self._layout.calibration(plan.key)
+            with self._locks.changing(spec.key):
+                destination = self._layout.calibration(spec.key)
                 while not durable.move_in_first(folder, destination):
-                    if first := self.get(plan.key):
+                    if first := self.get(spec.key):
                         return first
                     durable.remove(self._layout, destination)
-        self._on_change("calibration", plan.key)
+        self._on_change("calibration", spec.key)
         return Table(manifest, text)

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable
 
 from trtcache.capabilities import Gpu
-from trtcache.keys import canonical_json
 from trtcache.store import durable
 from trtcache.store.layout import Layout
 from trtcache.store.locks import Locks
+from trtcache.support.checksums import canonical_json
 from trtcache.target import Target
 
 _DIGEST_BYTES = 32

@@ -8,8 +8,8 @@ from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
-from trtcache.store.manifest import DamagedError, FileDigest
-from trtcache.store.states import State, state_of
+from trtcache.support.checksums import DamagedError, FileDigest
+from trtcache.support.file_state import State, state_of
 
 _MAX_REMEMBERED = 100_000
 

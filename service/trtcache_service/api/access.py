@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from trtcache.errors import ForbiddenError, InvalidOptionsError, UnauthorizedError, UnavailableError
-from trtcache.store.states import Watch
+from trtcache.support.file_state import Watch
 from trtcache_service.settings import Settings
 from trtcache_service.tokens import Grant, hash_token, read_grants
 

@@ -9,18 +9,6 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 import trtcache.graph.summarise  # noqa: F401  (so that the first request does not wait for onnx to load)
-from trtcache_service.api import (
-    alias_routes,
-    analysis_routes,
-    blob_routes,
-    calibration_routes,
-    engine_routes,
-    export_routes,
-    file_routes,
-    status_routes,
-    upkeep_routes,
-    web_routes,
-)
 from trtcache_service.api.docs_page import add_docs_page
 from trtcache_service.api.gateway import Gateway
 from trtcache_service.api.metrics import Metrics
@@ -28,6 +16,16 @@ from trtcache_service.api.openapi import add_referenced_schemas
 from trtcache_service.api.problems import add_problem_handlers
 from trtcache_service.api.process import drain_on_signals, tune_process
 from trtcache_service.api.replay import Replay
+from trtcache_service.api.routes import aliases as alias_routes
+from trtcache_service.api.routes import analyses as analysis_routes
+from trtcache_service.api.routes import blobs as blob_routes
+from trtcache_service.api.routes import calibrations as calibration_routes
+from trtcache_service.api.routes import engines as engine_routes
+from trtcache_service.api.routes import exports as export_routes
+from trtcache_service.api.routes import files as file_routes
+from trtcache_service.api.routes import status as status_routes
+from trtcache_service.api.routes import upkeep as upkeep_routes
+from trtcache_service.api.routes import web as web_routes
 from trtcache_service.engines.service import EngineService
 from trtcache_service.settings import Settings
 

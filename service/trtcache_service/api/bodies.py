@@ -14,9 +14,9 @@ from starlette.concurrency import run_in_threadpool
 
 from trtcache.errors import InvalidOptionsError, RequestTimeoutError, TooLargeError
 from trtcache.request import BuildRequest, check_json_size, load_json_object, validate
-from trtcache.store.background import background_threads
 from trtcache.store.blobs import Upload
 from trtcache.store.space import Reservation
+from trtcache.support.background import background_threads
 from trtcache_service.api.form import BuildForm
 from trtcache_service.engines.service import EngineService
 

@@ -15,7 +15,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from trtcache.errors import UnavailableError
-from trtcache.store.manifest import FileDigest
+from trtcache.support.checksums import FileDigest
 from trtcache_service.api.replay import MAX_ANSWER_BYTES
 from trtcache_service.engines.files import OpenFile
 

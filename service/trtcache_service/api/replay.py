@@ -14,7 +14,7 @@ from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trtcache.store.states import Watch
+from trtcache.support.file_state import Watch
 from trtcache_service import logs
 from trtcache_service.api.bodies import idle_error
 from trtcache_service.api.problems import problem_response

@@ -5,12 +5,12 @@ from fastapi import FastAPI, Response
 from trtcache.errors import UnavailableError
 from trtcache_service.api.metrics import MEDIA_TYPE, Metrics
 from trtcache_service.api.problems import add_problem_handlers
-from trtcache_service.api.status_routes import Health
-from trtcache_service.engines.farm_worker import FarmWorker
+from trtcache_service.api.routes.status import Health
+from trtcache_service.engines.farm_worker import WorkerService
 from trtcache_service.engines.stats import cache_stats
 
 
-def create_worker_app(worker: FarmWorker) -> FastAPI:
+def create_worker_app(worker: WorkerService) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None), Metrics()
     worker.store.usage.on_count = metrics.count
     add_problem_handlers(app)

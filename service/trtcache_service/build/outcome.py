@@ -5,11 +5,12 @@ from typing import Any
 
 from trtcache.accuracy import Accuracy
 from trtcache.record import CalibrationUse, Failure
-from trtcache.store.manifest import FileDigest, StoredPart
+from trtcache.store.manifest import StoredPart
+from trtcache.support.checksums import FileDigest
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EngineResult:
     engine: FileDigest
     info: dict[str, Any]
     calibration: CalibrationUse | None
@@ -19,7 +20,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Partitioned:
+class PartitionResult:
     parts: list[StoredPart]
     files: dict[str, FileDigest]
     warnings: list[str]
@@ -27,7 +28,7 @@ class Partitioned:
 
 
 @dataclass(frozen=True)
-class Stored:
+class AlreadyStored:
     """The worker has published all that there is: a table, an analysis, or the model of an engine that was there."""
 
 
@@ -38,4 +39,4 @@ class Fallback:
     failure: Failure | None
 
 
-Result = Outcome | Partitioned | Stored | Failure
+Result = EngineResult | PartitionResult | AlreadyStored | Failure

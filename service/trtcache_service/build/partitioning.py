@@ -4,80 +4,85 @@ import time
 from pathlib import Path
 
 from trtcache.capabilities import Feature
-from trtcache.keys import plan_analysis
+from trtcache.keys.resolve import resolve_analysis
 from trtcache.record import Progress
 from trtcache.request import BuildRequest
 from trtcache.store.layout import part_name
-from trtcache.store.manifest import FileDigest, StoredPart
-from trtcache_service.build.outcome import Partitioned, Stored
+from trtcache.store.manifest import StoredPart
+from trtcache.support.checksums import FileDigest
+from trtcache_service.build.context import BuildContext
+from trtcache_service.build.outcome import AlreadyStored, PartitionResult
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.build_check import CheckOptions
 from trtcache_service.build.partition.part_requests import PartRequest, Whole, part_requests
 from trtcache_service.build.partition.part_target import part_target
 from trtcache_service.build.partition.split import SavedPart, split
 from trtcache_service.build.partition.support import Support
-from trtcache_service.build.workbench import Workbench
 
 _DATA_ROLES = ("calibration_data", "validation_data", "calibration_table")
 
 
-def make_analysis(bench: Workbench) -> Stored:
-    request, store = bench.job.request, bench.store
-    bench.confirm_key(lambda: plan_analysis(request, bench.loaded.summary, bench.targets, bench.plugins.digests))
-    bench.fold()
-    with bench.using_trials() as trials:
-        bench.journal.report(Progress(step="analyse"))
-        analysis = analysis_of(Support(trials, bench.loaded.model, CheckOptions(trials.setup.target, bench.scratch)))
-    store.statistics.put(bench.job.plan.key, analysis.model_dump_json().encode())
-    return Stored()
+def make_analysis(context: BuildContext) -> AlreadyStored:
+    request, store = context.job.request, context.store
+    context.confirm_key(
+        lambda: resolve_analysis(request, context.loaded.summary, context.targets, context.plugins.digests)
+    )
+    context.fold()
+    with context.using_trials() as trials:
+        context.log.report(Progress(step="analyse"))
+        analysis = analysis_of(
+            Support(trials, context.loaded.model, CheckOptions(trials.setup.target, context.scratch))
+        )
+    store.statistics.put(context.job.spec.key, analysis.model_dump_json().encode())
+    return AlreadyStored()
 
 
-def check_options(bench: Workbench, *, has_failed: bool = False) -> CheckOptions:
+def check_options(context: BuildContext, *, has_failed: bool = False) -> CheckOptions:
     """How to tell which nodes of a model that is to be built are unsupported.
 
     A node that only an old GPU cannot run is not among them: to name a newer GPU is the better remedy for that.
     """
-    plan, target = bench.job.plan, bench.job.plan.engine_target
-    if bench.backend.has(Feature.CHOSEN_CAPABILITIES):
+    spec, target = context.job.spec, context.job.spec.engine_target
+    if context.backend.has(Feature.CHOSEN_CAPABILITIES):
         target = target.model_copy(update={"compute_capability": []})
-    precision = "fp32" if plan.lowering is None else plan.lowering.precision
-    if plan.lowering and precision == "int8":
-        precision = plan.lowering.remainder
+    precision = "fp32" if spec.lowering is None else spec.lowering.precision
+    if spec.lowering and precision == "int8":
+        precision = spec.lowering.remainder
     return CheckOptions(
         target,
-        bench.scratch,
-        profile=next(iter(plan.profiles), None),
+        context.scratch,
+        profile=next(iter(spec.profiles), None),
         precision="fp16" if precision == "fp16" else "bf16" if precision == "bf16" else None,
-        keep_float=bench.loaded.keep_float,
+        keep_float=context.loaded.keep_float,
         has_failed=has_failed,
     )
 
 
-def cut_into_parts(bench: Workbench, started: float, *, has_failed: bool = False) -> Partitioned | None:
+def cut_into_parts(context: BuildContext, started: float, *, has_failed: bool = False) -> PartitionResult | None:
     """Leaves each part's files in the job's folder. None for a model that is wholly supported.
 
     A model that parses is taken to be supported, unless a build of it `has_failed`.
     """
-    plan, loaded, root = bench.job.plan, bench.loaded, bench.store.layout.root
-    assert plan.min_part_nodes is not None
-    with bench.using_trials() as trials:
-        bench.journal.report(Progress(step="analyse"))
-        support = Support(trials, loaded.model, check_options(bench, has_failed=has_failed))
-        folder = bench.new_scratch("parts")
-        saved_parts = split(support, root, folder, profiles=plan.profiles, min_nodes=plan.min_part_nodes)
+    spec, loaded, root = context.job.spec, context.loaded, context.store.layout.root
+    assert spec.min_part_nodes is not None
+    with context.using_trials() as trials:
+        context.log.report(Progress(step="analyse"))
+        support = Support(trials, loaded.model, check_options(context, has_failed=has_failed))
+        folder = context.new_scratch("parts")
+        saved_parts = split(support, root, folder, profiles=spec.profiles, min_nodes=spec.min_part_nodes)
     if not saved_parts:
         return None
-    bench.set_fallback(None)
-    data = {feed.role: bench.dataset(feed) for feed in plan.feeds()}
-    options = loaded.request.options.model_copy(update={"target": part_target(plan.engine_target)})
+    context.set_fallback(None)
+    data = {feed.role: context.dataset(feed) for feed in spec.feeds()}
+    options = loaded.request.options.model_copy(update={"target": part_target(spec.engine_target)})
     whole = Whole(loaded.model, root, options, loaded.keep_float, loaded.supplied_scales or None, **data)
     requests = part_requests(
-        whole, saved_parts, lambda done: bench.journal.report(Progress(step="calibrate", fraction=done))
+        whole, saved_parts, lambda done: context.log.report(Progress(step="calibrate", fraction=done))
     )
     files: dict[str, FileDigest] = {}
-    parts = [_move_in(saved, requests.get(saved.part.index), bench.folder, files) for saved in saved_parts]
+    parts = [_move_in(saved, requests.get(saved.part.index), context.folder, files) for saved in saved_parts]
     warnings = [request.warning for request in requests.values() if request.warning]
-    return Partitioned(parts, files, warnings, round(time.monotonic() - started, 3))
+    return PartitionResult(parts, files, warnings, round(time.monotonic() - started, 3))
 
 
 def _move_in(saved: SavedPart, request: PartRequest | None, folder: Path, files: dict[str, FileDigest]) -> StoredPart:

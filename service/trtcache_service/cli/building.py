@@ -10,13 +10,11 @@ from trtcache.client.files import OnProgress
 from trtcache.errors import InvalidOptionsError, TrtcacheError
 from trtcache.record import Record
 from trtcache_service.cli import common
-from trtcache_service.cli.connection import Connection, Place
+from trtcache_service.cli.connection import CacheLocation, Connection
+from trtcache_service.cli.flags.request import EngineFlags, LocalSettings, submission_from
 from trtcache_service.cli.output import check_output, write_output
 from trtcache_service.cli.progress import progress_display
 from trtcache_service.cli.report import BuildReport
-from trtcache_service.cli.request_flags import EngineFlags, LocalSettings, submission_from
-from trtcache_service.cli.shortcut import Shortcut
-from trtcache_service.cli.shortcut_making import NoteTaker
 
 if TYPE_CHECKING:
     from trtcache_service.cli.local_cache import LocalCache
@@ -25,9 +23,8 @@ _MODEL_DATA = "model.onnx.data"  # the location that a saved model of over 2 GB 
 
 
 def find_or_build(
-    flags: EngineFlags, output: Path | None, place: Place, settings: LocalSettings, shortcut: Shortcut | None
+    flags: EngineFlags, output: Path | None, location: CacheLocation, settings: LocalSettings
 ) -> BuildReport:
-    notes = NoteTaker(shortcut, flags) if shortcut else None
     saved_model = flags.entry.save_model
     with submission_from(*flags.groups) as submission:
         inputs = [*submission.paths, *filter(None, [flags.source.options])]
@@ -38,7 +35,7 @@ def find_or_build(
             if output and output.resolve() == saved_model.resolve():
                 raise InvalidOptionsError("-o and --save-model name one file. Give each a name of its own.")
 
-        with place.open(**vars(settings)) as cache, progress_display() as show:
+        with location.open(**vars(settings)) as cache, progress_display() as show:
             try:
                 record = cache.build(submission, progress=show)
             except TrtcacheError as error:
@@ -55,14 +52,12 @@ def find_or_build(
                 record = cache.fetch(record, output, progress=show)
             if saved_model:
                 _save_model(cache, record, saved_model, inputs, show)
-            if place.address:
-                return _report(record, f"{place.name}/engines/{record.key}")
+            if location.address:
+                return _report(record, f"{location.name}/engines/{record.key}")
             service = cast("LocalCache", cache).service
             if output is None:  # then the folder is the result
                 service.store.fetch_entry(record.key)
             folder = str(service.store.layout.entry(record.key))
-            if notes:
-                notes.leave(service, submission.request, record.key, lambda hit: _report(hit, folder))
             return _report(record, folder)
 
 

@@ -83,7 +83,7 @@ class Connection(Protocol):
 
 
 @dataclass(frozen=True)
-class Place:
+class CacheLocation:
     """Which cache. --cache-dir with no --server is the local one, whatever TRTCACHE_SERVER says."""
 
     server: Annotated[str | None, Option(metavar="URL", help="Use this service, not the local cache.")] = None

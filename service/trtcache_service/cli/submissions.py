@@ -17,7 +17,7 @@ def submission_of(model: str, options: Options, **parts: Path | None) -> Iterato
     with ExitStack() as stack:
         for part, path in files.items():
             if part.endswith("_data") and path.is_dir():
-                from trtcache_calibration.archives import pack_folder
+                from trtcache_calibration.data.archives import pack_folder
 
                 files[part] = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtcache-")), f"{part}.zip")
                 pack_folder(path, files[part])

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from trtcache.errors import BlobMissingError, TrtcacheError, UnavailableError
 from trtcache.explain import Miss
-from trtcache.keys import plan_build
+from trtcache.graph.summary import Selection
+from trtcache.keys.resolve import resolve_build
+from trtcache.keys.specs import BuildSpec
 from trtcache.options import Options
-from trtcache.plans import Plan
 from trtcache.record import Record
 from trtcache.request import BuildRequest
-from trtcache.signature import Selection
 from trtcache.store.blobs import Upload
 from trtcache.store.entries import keeps_engine, lacks_info
 from trtcache.store.manifest import EngineManifest
@@ -64,36 +64,36 @@ class Admission:
         plugins = self._builders.plugins_for(request.options)
         intake = Intake(self._store, request, uploads)
         targets = self._builders.targets_for(request.options)
-        plan = plan_build(request, intake.summary, targets, intake.selection, plugins)
-        entry, miss = self._store.whole_entry(plan.key), None
+        spec = resolve_build(request, intake.summary, targets, intake.selection, plugins)
+        entry, miss = self._store.whole_entry(spec.key), None
         if entry is None or not self._can_serve(entry, request.options):
             entry = None
             intake.read_in_full()
-            plan = plan_build(request, intake.summary, targets, intake.selection, plugins)
-            choose(targets, request.options.target, plan.number_types or ()).require_number_types()
+            spec = resolve_build(request, intake.summary, targets, intake.selection, plugins)
+            choose(targets, request.options.target, spec.number_types or ()).require_number_types()
             if not (dry_run or is_part):
-                self._builders.check_for(request, plan)
-                self._runner.check_queue(plan.key)
-            intake.check_for(plan)
-            miss = why_missed(self._store, plan)
+                self._builders.check_for(request, spec)
+                self._runner.check_queue(spec.key)
+            intake.check_for(spec)
+            miss = why_missed(self._store, spec)
 
-        notes = intake.unused(plan)
+        notes = intake.unused(spec)
         if dry_run:
-            record, built_from = self._dry_run(plan, entry, miss, request.options)
+            record, built_from = self._dry_run(spec, entry, miss, request.options)
         else:
-            notes += self._label_changes(plan.key, request.options.labels)
+            notes += self._label_changes(spec.key, request.options.labels)
             entry = (entry and self._find(request, entry, intake)) or None
             record, built_from = (
-                self._start(request, plan, intake, miss, is_part)
+                self._start(request, spec, intake, miss, is_part)
                 if entry is None
                 else self._served(entry, request.options)
             )
-        if (plan.tensor_names, plan.node_names) != (built_from.tensor_names, built_from.node_names):
+        if (spec.tensor_names, spec.node_names) != (built_from.tensor_names, built_from.node_names):
             notes.append(_OTHER_NAMES)
         table_job = (
-            self._make_table_again(request, plan, record, is_part) if record.lacks_table and not dry_run else None
+            self._make_table_again(request, spec, record, is_part) if record.lacks_table and not dry_run else None
         )
-        return Ticket(_as_asked(record, plan, intake.selection), notes, table_job)
+        return Ticket(_as_asked(record, spec, intake.selection), notes, table_job)
 
     def _label_changes(self, key: str, labels: dict[str, str]) -> list[str]:
         if not labels:
@@ -106,9 +106,9 @@ class Admission:
             if old.get(name, value) != value
         ]
 
-    def _make_table_again(self, request: BuildRequest, plan: Plan, hit: Record, is_part: bool) -> str | None:
+    def _make_table_again(self, request: BuildRequest, spec: BuildSpec, hit: Record, is_part: bool) -> str | None:
         """The hit stands even if the table cannot be made now. A model with other inner names has another table."""
-        if plan.calibration and hit.calibration and plan.calibration.key == hit.calibration.key:
+        if spec.calibration and hit.calibration and spec.calibration.key == hit.calibration.key:
             try:
                 return self._calibrations.submit(request, {}).record.key
             except TrtcacheError as error:
@@ -119,24 +119,24 @@ class Admission:
     def _can_serve(self, entry: EngineManifest, options: Options) -> bool:
         if entry.engine is None or keeps_engine(entry):
             return True
-        return options.use_static_engine and self._store.spool.find(entry.plan.key, entry.engine.sha256) is not None
+        return options.use_static_engine and self._store.spool.find(entry.spec.key, entry.engine.sha256) is not None
 
     def _dry_run(
-        self, plan: Plan, entry: EngineManifest | None, miss: Miss | None, options: Options
-    ) -> tuple[Record, Plan]:
+        self, spec: BuildSpec, entry: EngineManifest | None, miss: Miss | None, options: Options
+    ) -> tuple[Record, BuildSpec]:
         if entry:
             self._runner.refresh(entry.part_keys)
             record = self._hit(entry)
             parts = [self._store.whole_entry(key) for key in entry.part_keys]
             if record.is_active or all(part and self._can_serve(part, options) for part in parts):
-                return record, entry.plan
-            miss = _lost_part(plan.key)
-        if (job := self._runner.job(plan.key)) and job.is_active:
-            return job_record(self._store, job).model_copy(update={"status": "building"}), job.plan
-        return absent_record(plan, miss), plan
+                return record, entry.spec
+            miss = _lost_part(spec.key)
+        if (job := self._runner.job(spec.key)) and job.is_active:
+            return job_record(self._store, job).model_copy(update={"status": "building"}), job.spec
+        return absent_record(spec, miss), spec
 
     def _find(self, request: BuildRequest, entry: EngineManifest, intake: Intake) -> EngineManifest | None:
-        store, options, key = self._store, request.options, entry.plan.key
+        store, options, key = self._store, request.options, entry.spec.key
         if lacks_model(store, entry, options):
             return None
         intake.keep_for_later()
@@ -154,21 +154,21 @@ class Admission:
         return reused
 
     def _start(
-        self, request: BuildRequest, plan: Plan, intake: Intake, miss: Miss | None, is_part: bool
-    ) -> tuple[Record, Plan]:
-        with intake.kept_for_job(plan.key, None if is_part else self._runner) as new_blobs:
-            if (entry := reuse_entry(self._store, plan.key, request.options)) is None:
-                job = self._runner.enqueue(new_job(request, plan, new_blobs, miss, asked_for=not is_part))
-        return self._served(entry, request.options) if entry else (job_record(self._store, job), job.plan)
+        self, request: BuildRequest, spec: BuildSpec, intake: Intake, miss: Miss | None, is_part: bool
+    ) -> tuple[Record, BuildSpec]:
+        with intake.kept_for_job(spec.key, None if is_part else self._runner) as new_blobs:
+            if (entry := reuse_entry(self._store, spec.key, request.options)) is None:
+                job = self._runner.enqueue(new_job(request, spec, new_blobs, miss, asked_for=not is_part))
+        return self._served(entry, request.options) if entry else (job_record(self._store, job), job.spec)
 
-    def _served(self, entry: EngineManifest, options: Options) -> tuple[Record, Plan]:
+    def _served(self, entry: EngineManifest, options: Options) -> tuple[Record, BuildSpec]:
         """The parts of a partitioned model are asked for again, as any of them may have been evicted."""
-        key = entry.plan.key
+        key = entry.spec.key
         parts = submit_parts(self._store, self.submit_part, entry, self._store.layout.entry(key), options)
         are_hits = all(record.cached for _, record in parts if record)
         if are_hits:
-            return self._hit(entry), entry.plan
-        return entry_record(self._store, entry).model_copy(update={"miss": _lost_part(key)}), entry.plan
+            return self._hit(entry), entry.spec
+        return entry_record(self._store, entry).model_copy(update={"miss": _lost_part(key)}), entry.spec
 
     def _hit(self, entry: EngineManifest) -> Record:
         record = entry_record(self._store, entry)
@@ -180,11 +180,11 @@ def _lost_part(key: str) -> Miss:
     return Miss(nearest=key, changed=[], summary="The engine of a part is not built, is gone, or was not kept.")
 
 
-def _as_asked(record: Record, plan: Plan, selection: Selection) -> Record:
+def _as_asked(record: Record, spec: BuildSpec, selection: Selection) -> Record:
     """Equal requests can send one data set in another role, or one table with other spare entries."""
     changes: dict[str, object] = {}
-    if record.accuracy and record.accuracy.data and plan.lowering and plan.lowering.check:
-        changes["accuracy"] = record.accuracy.model_copy(update={"data": plan.lowering.check.role})
+    if record.accuracy and record.accuracy.data and spec.lowering and spec.lowering.check:
+        changes["accuracy"] = record.accuracy.model_copy(update={"data": spec.lowering.check.role})
     if record.calibration and selection.table:
         changes["calibration"] = record.calibration.model_copy(update={"table_entries": selection.table.entries})
     return record.model_copy(update=changes)

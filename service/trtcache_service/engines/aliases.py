@@ -134,8 +134,8 @@ class AliasService:
         """What an engine needs of a node beyond its target."""
         if (entry := self._store.entries.manifest(key)) is None:
             return {}
-        lowest = min_compute_capability(entry.plan.engine_target.backend, self._store.number_types(entry))
-        return {"min_compute_capability": lowest, "embeds_plugins": entry.plan.embeds_plugins}
+        lowest = min_compute_capability(entry.spec.engine_target.backend, self._store.number_types(entry))
+        return {"min_compute_capability": lowest, "embeds_plugins": entry.spec.embeds_plugins}
 
 
 def _unknown(name: str) -> NotFoundError:

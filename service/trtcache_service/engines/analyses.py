@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from trtcache.errors import NotFoundError, UnavailableError
-from trtcache.keys import plan_analysis
+from trtcache.keys.resolve import resolve_analysis
+from trtcache.keys.specs import BuildSpec
 from trtcache.options import Options
 from trtcache.parts import Analysis
-from trtcache.plans import Plan
 from trtcache.record import Failure, JobRecord, Status
 from trtcache.request import BuildRequest
 from trtcache.store.blobs import Upload
@@ -31,13 +31,13 @@ class Analyses:
         request = BuildRequest(model=request.model, external_data=request.external_data, options=options)
         intake = Intake(self._store, request, uploads)
         builders = self._builders
-        plan = plan_analysis(request, intake.summary, builders.targets_for(options), builders.plugins_for(options))
-        if self._store.statistics.get(plan.key) is not None:
+        spec = resolve_analysis(request, intake.summary, builders.targets_for(options), builders.plugins_for(options))
+        if self._store.statistics.get(spec.key) is not None:
             intake.keep_for_later()
-            return Ticket(_record(plan, "ready"), [])
-        builders.check_for(request, plan)
-        with intake.kept_for_job(plan.key, self._runner) as new_blobs:
-            return Ticket(_record(plan, self._runner.enqueue(new_job(request, plan, new_blobs)).status), [])
+            return Ticket(_record(spec, "ready"), [])
+        builders.check_for(request, spec)
+        with intake.kept_for_job(spec.key, self._runner) as new_blobs:
+            return Ticket(_record(spec, self._runner.enqueue(new_job(request, spec, new_blobs)).status), [])
 
     def record(self, key: str, may_lag: bool = False) -> JobRecord:
         with self._store.locks.changing(key):
@@ -45,7 +45,7 @@ class Analyses:
         if job is None:  # it goes only once its result is there
             return JobRecord(key=key, status="ready", graph_hash="", key_parts={})
         self._runner.adopt(key)
-        return _record(job.plan, job.status, job.error)
+        return _record(job.spec, job.status, job.error)
 
     def result(self, key: str) -> Analysis:
         if (record := self.record(key)).error:
@@ -57,6 +57,6 @@ class Analyses:
         return Analysis.model_validate_json(stored)
 
 
-def _record(plan: Plan, status: Status, error: Failure | None = None) -> JobRecord:
-    members = {"key": plan.key, "graph_hash": plan.graph_hash, "key_parts": plan.key_parts}
+def _record(spec: BuildSpec, status: Status, error: Failure | None = None) -> JobRecord:
+    members = {"key": spec.key, "graph_hash": spec.graph_hash, "key_parts": spec.key_parts}
     return JobRecord.model_validate(members | {"status": status, "error": error, "links": {"self": "/analyses"}})

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from trtcache.errors import NotFoundError, NotReadyError
-from trtcache.keys import plan_calibration
-from trtcache.plans import Plan
+from trtcache.keys.resolve import resolve_calibration
+from trtcache.keys.specs import BuildSpec
 from trtcache.record import CalibrationRecord, Status
 from trtcache.request import BuildRequest
 from trtcache.store.blobs import Upload
@@ -35,20 +35,20 @@ class Calibrations:
         request = request.model_copy(update={"options": options})
         intake = Intake(self._store, request, uploads)
         targets, plugins = partial(self._builders.targets_for, options), self._builders.plugins_for(options)
-        plan = plan_calibration(request, intake.summary, intake.selection, targets, plugins)
-        if table := self._store.tables.get(plan.key):
+        spec = resolve_calibration(request, intake.summary, intake.selection, targets, plugins)
+        if table := self._store.tables.get(spec.key):
             if not dry_run:
                 intake.keep_for_later()
-                self._store.usage.note("calibration", plan.key)
-            return Ticket(_table_record(table, cached=True), intake.unused(plan))
-        intake.check_for(plan)
+                self._store.usage.note("calibration", spec.key)
+            return Ticket(_table_record(table, cached=True), intake.unused(spec))
+        intake.check_for(spec)
         if dry_run:
-            job = self._job(plan.key)
-            return Ticket(_plan_record(plan, "building" if job and job.is_active else "absent"), intake.unused(plan))
-        self._builders.check_for(request, plan)
-        with intake.kept_for_job(plan.key, self._runner) as new_blobs:
+            job = self._job(spec.key)
+            return Ticket(_spec_record(spec, "building" if job and job.is_active else "absent"), intake.unused(spec))
+        self._builders.check_for(request, spec)
+        with intake.kept_for_job(spec.key, self._runner) as new_blobs:
             return Ticket(
-                self._job_record(self._runner.enqueue(new_job(request, plan, new_blobs))), intake.unused(plan)
+                self._job_record(self._runner.enqueue(new_job(request, spec, new_blobs))), intake.unused(spec)
             )
 
     def record(self, key: str, may_lag: bool = False) -> CalibrationRecord:
@@ -87,18 +87,18 @@ class Calibrations:
         return job if job and job.makes_table else None
 
     def _job_record(self, job: Job) -> CalibrationRecord:
-        progress = self._store.jobs.latest_progress(job.plan.key) if job.status == "building" else None
-        return _plan_record(job.plan, job.status, progress=progress, created_at=job.created_at, error=job.error)
+        progress = self._store.jobs.latest_progress(job.spec.key) if job.status == "building" else None
+        return _spec_record(job.spec, job.status, progress=progress, created_at=job.created_at, error=job.error)
 
 
-def _plan_record(plan: Plan, status: Status, **members: Any) -> CalibrationRecord:
+def _spec_record(spec: BuildSpec, status: Status, **members: Any) -> CalibrationRecord:
     return CalibrationRecord(
-        key=plan.key,
+        key=spec.key,
         status=status,
-        graph_hash=plan.graph_hash,
-        key_parts=plan.key_parts,
-        method=plan.key_parts["method"],
-        links=_links(plan.key),
+        graph_hash=spec.graph_hash,
+        key_parts=spec.key_parts,
+        method=spec.key_parts["method"],
+        links=_links(spec.key),
         **members,
     )
 

@@ -20,7 +20,7 @@ def list_engines(store: Store, wanted: Filter, cursor: str | None, limit: int) -
         store.list_older_types()
     jobs = [job for job in store.jobs.all() if job.makes_engine]
     # While a key has a job, the job is its state.
-    entries = _entries(store, wanted, before, limit + 1, hidden={job.plan.key for job in jobs})
+    entries = _entries(store, wanted, before, limit + 1, hidden={job.spec.key for job in jobs})
     both = merge(_jobs(store, jobs, wanted, before), entries, key=lambda item: item[0], reverse=True)
     found = list(islice(both, limit + 1))
     return Page(
@@ -30,7 +30,7 @@ def list_engines(store: Store, wanted: Filter, cursor: str | None, limit: int) -
 
 
 def _jobs(store: Store, jobs: list[Job], wanted: Filter, before: Position | None) -> Iterator[_Listed]:
-    by_position = {position_of(job.created_at, job.plan.key): job for job in jobs}
+    by_position = {position_of(job.created_at, job.spec.key): job for job in jobs}
     for position, job in sorted(by_position.items(), reverse=True):
         matches = wanted.status in (None, job.status) and wanted.passes(_tags(job))
         if matches and (before is None or position < before):
@@ -38,7 +38,7 @@ def _jobs(store: Store, jobs: list[Job], wanted: Filter, before: Position | None
 
 
 def _tags(job: Job) -> set[str]:
-    return tags_of(job.plan, job.request.options.labels, job.plan.number_types)
+    return tags_of(job.spec, job.request.options.labels, job.spec.number_types)
 
 
 def _entries(store: Store, wanted: Filter, before: Position | None, batch: int, hidden: set[str]) -> Iterator[_Listed]:

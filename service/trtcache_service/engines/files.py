@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from trtcache.errors import EngineNotKeptError, NotFoundError, NotReadyError, TrtcacheError
-from trtcache.plans import Plan
+from trtcache.keys.specs import BuildSpec
 from trtcache.store.entries import has_info, info_in_log, keeps_engine
 from trtcache.store.layout import BUILD_LOG, engine_name, info_name, part_name
-from trtcache.store.manifest import EngineManifest, FileDigest
+from trtcache.store.manifest import EngineManifest
 from trtcache.store.models import DATA_NAME, MODEL_NAME
 from trtcache.store.outage import BucketDownError
 from trtcache.store.store import Store
+from trtcache.support.checksums import FileDigest
 from trtcache_service.jobs.interface import Runner
 
 
@@ -107,15 +108,15 @@ class Files:
 
     def layers(self, manifest: EngineManifest) -> Any:
         """The entry's info, from its own log where it has no file, and never from a later job's."""
-        name = info_name(manifest.plan.key)
+        name = info_name(manifest.spec.key)
         with self._open(manifest, name if has_info(manifest) else BUILD_LOG).file as file:
             if (text := file.read() if has_info(manifest) else info_in_log(file.read())) is None:
-                raise _lost(manifest.plan.key, name)
+                raise _lost(manifest.spec.key, name)
         return json.loads(text)
 
     def table(self, key: str) -> bytes:
         """A job has its table from before TensorRT starts, however the build ends."""
-        if (calibration := self.plan(key).calibration) is None:
+        if (calibration := self.spec(key).calibration) is None:
             raise NotFoundError(f"The engine {key} is not INT8, so it has no calibration table.")
         if (table := self._store.tables.get(calibration.key)) is None:
             if (entry := self._store.entries.manifest(key)) is None:
@@ -148,8 +149,8 @@ class Files:
         opened.name = DATA_NAME if data else name  # as the part's model calls it
         return opened
 
-    def plan(self, key: str) -> Plan:
-        return (self._runner.engine_job(key) or self.manifest(key)).plan
+    def spec(self, key: str) -> BuildSpec:
+        return (self._runner.engine_job(key) or self.manifest(key)).spec
 
     def manifest(self, key: str) -> EngineManifest:
         if manifest := self._store.entries.manifest(key):
@@ -160,7 +161,7 @@ class Files:
             raise self._absence(key)
 
     def _open(self, manifest: EngineManifest, name: str) -> OpenFile:
-        key = manifest.plan.key
+        key = manifest.spec.key
         if name not in manifest.files:
             raise _lost(key, name)
         if (file := self._store.entries.open(manifest, name)) is None:

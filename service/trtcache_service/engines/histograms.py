@@ -29,15 +29,15 @@ class Histograms(BaseModel):
 
 def histograms(store: Store, files: Files, key: str, tensor: str | None) -> Histograms:
     # Late, as these load NumPy.
-    from trtcache_calibration.scales import INT8_MAX
-    from trtcache_calibration.statistics import Statistics
-    from trtcache_calibration.tables import parse_table, table_name
+    from trtcache_calibration.calibrate.scales import INT8_MAX
+    from trtcache_calibration.calibrate.statistics import Statistics
+    from trtcache_calibration.tables.text import parse_table, table_name
 
     thresholds = {name: _finite(scale * INT8_MAX) for name, scale in parse_table(files.table(key).decode()).items()}
     if tensor is not None and tensor not in thresholds:
         raise NotFoundError(f"The table of {key} has no tensor {tensor!r:.200}. Leave `tensor` out for the list.")
     chosen = next(iter(thresholds), "") if tensor is None else tensor
-    calibration = files.plan(key).calibration
+    calibration = files.spec(key).calibration
     histogram = None
     if calibration and calibration.statistics and (stored := store.statistics.get(calibration.statistics.key)):
         seen = {table_name(name): it for name, it in Statistics.from_bytes(stored).tensors.items()}.get(chosen)

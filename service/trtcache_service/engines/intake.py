@@ -5,10 +5,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trtcache.errors import BlobMissingError, InvalidCalibrationError, TooLargeError
+from trtcache.graph.summary import ModelSummary, Selection
+from trtcache.keys.specs import SCALES_SUPPLIED, BuildSpec
 from trtcache.options import CalibrationOptions
-from trtcache.plans import SCALES_SUPPLIED, Plan
 from trtcache.request import BuildRequest
-from trtcache.signature import ModelSummary, Selection
 from trtcache.store.blobs import Upload
 from trtcache.store.store import Store
 from trtcache_service.jobs.interface import Runner
@@ -43,12 +43,12 @@ class Intake:
                 self.summary, self.selection = self._read_model()
             self._is_remembered = False
 
-    def check_for(self, plan: Plan) -> None:
+    def check_for(self, spec: BuildSpec) -> None:
         """Refuse now what the job would certainly fail on."""
         paths = self._paths()
         opened = []
-        for feed in plan.feeds():
-            from trtcache_service.build.feeds import open_feed
+        for feed in spec.feeds():
+            from trtcache_service.build.model.feeds import open_feed
 
             try:
                 with self._naming_evicted_blobs():
@@ -59,7 +59,7 @@ class Intake:
                 raise
         # Either data set may be arrays, as long as the recipe is for the other.
         has_recipe = bool(self._request.options.calibration.preprocess)
-        calibrates = any(feed.role == "calibration_data" for feed in plan.feeds())
+        calibrates = any(feed.role == "calibration_data" for feed in spec.feeds())
         if has_recipe and calibrates and not any(dataset.has_images for dataset in opened):
             raise InvalidCalibrationError(
                 "calibration.preprocess applies to images, but the data holds none; arrays are fed as they are. "
@@ -107,23 +107,23 @@ class Intake:
             self._store.summaries.put(self._request, self.summary, self.selection)
             self._is_remembered = True
 
-    def unused(self, plan: Plan) -> list[str]:
+    def unused(self, spec: BuildSpec) -> list[str]:
         """A warning for each thing that was sent and has no effect."""
         request = self._request
         notes = [
             f"The external data {name!r} was not used: no live weight of the model lies in it."
             for name in sorted(request.external_data.keys() - self.summary.external_files.values())
         ]
-        used: set[str] = {feed.role for feed in plan.feeds()}
-        if plan.calibration and plan.calibration.method == SCALES_SUPPLIED:
+        used: set[str] = {feed.role for feed in spec.feeds()}
+        if spec.calibration and spec.calibration.method == SCALES_SUPPLIED:
             used.add("calibration_table")
         parts = ("calibration_data", "validation_data", "calibration_table")
         unused = [part for part in parts if getattr(request, part) and part not in used]
-        if request.options.keep_float and not plan.lowering:
+        if request.options.keep_float and not spec.lowering:
             unused.append("keep_float")
         if request.options.remainder != "fp32" and request.options.precision != "int8":
             unused.append("remainder")
-        if request.options.embed_plugins and not plan.plugins:
+        if request.options.embed_plugins and not spec.plugins:
             notes.append("embed_plugins was not used: no plugins are named.")
         calibration = request.options.calibration
         if calibration.method != "percentile" and calibration.percentile != CalibrationOptions().percentile:
@@ -131,7 +131,7 @@ class Intake:
         if self.summary.has_int8_qdq:
             reason = "the model has its own Q/DQ scales"
         else:
-            reason = f"precision {plan.precision} has no need of it" if plan.target else "this table has no need of it"
+            reason = f"precision {spec.precision} has no need of it" if spec.target else "this table has no need of it"
         return notes + [f"{name} was not used: {reason}." for name in unused]
 
     def _read_model(self) -> tuple[ModelSummary, Selection]:
@@ -140,7 +140,7 @@ class Intake:
         # A damaged blob would tie its digest to the wrong graph for good.
         self._verify(request.model, *request.external_data.values(), *([table] if table else []))
         if table or patterns:
-            from trtcache_service.build.load import load_model
+            from trtcache_service.build.model.load import load_model
 
             loaded = load_model(request, paths, self._store.layout.root, decode=False)
             return loaded.summary, loaded.selection

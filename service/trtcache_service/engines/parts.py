@@ -7,7 +7,7 @@ from trtcache.record import Record
 from trtcache.store.listing import part_tag
 from trtcache.store.manifest import EngineManifest, StoredPart
 from trtcache.store.store import Store
-from trtcache_service.build.outcome import Partitioned
+from trtcache_service.build.outcome import PartitionResult
 from trtcache_service.build.partition.part_target import part_target
 from trtcache_service.engines.local_files import Submit, submit_files
 from trtcache_service.jobs.interface import Runner
@@ -16,13 +16,13 @@ _WISHES = ("use_static_engine", "inspector_serialize", "debug", "labels")  # whi
 
 
 def submit_parts(
-    store: Store, submit: Submit[Record], whole: EngineManifest | Partitioned, folder: Path, asked: Options
+    store: Store, submit: Submit[Record], whole: EngineManifest | PartitionResult, folder: Path, asked: Options
 ) -> list[tuple[StoredPart, Record | None]]:
     """Find or start each engine part. The parts come back with their keys. `folder` is that of the whole's files."""
 
     def paths() -> dict[str, Path]:
         if isinstance(whole, EngineManifest):
-            store.fetch_entry(whole.plan.key)
+            store.fetch_entry(whole.spec.key)
         return {f"sha256:{digest.sha256}": folder / name for name, digest in whole.files.items()}
 
     results: list[tuple[StoredPart, Record | None]] = []
@@ -35,7 +35,7 @@ def submit_parts(
                 target = asked.target
             elif isinstance(whole, EngineManifest):
                 # Older entries hold the target as it was typed, which may fit several of this machine's.
-                target = part_target(whole.plan.engine_target)
+                target = part_target(whole.spec.engine_target)
             changes = {name: getattr(asked, name) for name in _WISHES} | {"target": target}
             options = stored.request.options.model_copy(update=changes)
             record = submit_files(store, submit, stored.request.model_copy(update={"options": options}), paths)
@@ -53,7 +53,7 @@ def cancel_parts(store: Store, runner: Runner, whole: EngineManifest) -> None:
     for key in whole.part_keys:
         store.look_again(key)
         users = {user for _, user in store.index.page({part_tag(key)}, None, 2)}
-        if not store.pins.has(key) and users <= {whole.plan.key}:
+        if not store.pins.has(key) and users <= {whole.spec.key}:
             with store.locks.changing(key):
                 if (job := runner.engine_job(key)) and job.is_active and not job.asked_for:
                     runner.cancel(job)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from trtcache.explain import Miss
-from trtcache.plans import Plan
+from trtcache.keys.specs import BuildSpec
 from trtcache.precisions import engine_precision, min_compute_capability
 from trtcache.record import EngineFile, Record, Status
 from trtcache.store.entries import has_info, keeps_engine
@@ -19,7 +19,7 @@ _LEAST_FIRST = ("failed", "cancelled", "building", "queued", "absent", "ready")
 
 
 def entry_record(store: Store, manifest: EngineManifest) -> Record:
-    key, engine = manifest.plan.key, _engine_file(manifest)
+    key, engine = manifest.spec.key, _engine_file(manifest)
     has_table, number_types = manifest.calibration is not None, None
     with suppress(BucketDownError):  # a hit is served during an outage, with what this node knows
         has_table = manifest.calibration is not None and store.tables.get(manifest.calibration.key) is not None
@@ -30,7 +30,7 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
     if manifest.calibration and not has_table:
         lost.append("The calibration table is damaged or gone. The next request with the data makes it again.")
     record = _record(
-        manifest.plan,
+        manifest.spec,
         "ready",
         number_types,
         engine=engine,
@@ -83,44 +83,44 @@ def key_record(store: Store, job: Job | None, key: str) -> Record | None:
 
 
 def job_record(store: Store, job: Job) -> Record:
-    key = job.plan.key
+    key = job.spec.key
     calibration = engine = None
     with suppress(BucketDownError):  # those who wait for a job sit an outage out with it
-        if (plan := job.plan.calibration) and (table := store.tables.get(plan.key)):
+        if (spec := job.spec.calibration) and (table := store.tables.get(spec.key)):
             calibration = table.use(was_cached=table.manifest.created_at < job.created_at)
         # Such a job may have only the model to make. The engine can then be fetched, however the job fares.
         if job.request.options.debug.save_model and (entry := store.entries.manifest(key)) and keeps_engine(entry):
             engine = _engine_file(entry)
     return _record(
-        job.plan,
+        job.spec,
         job.status,
-        job.plan.number_types,
+        job.spec.number_types,
         engine=engine,
         calibration=calibration,
         progress=store.jobs.latest_progress(key) if job.status == "building" else None,
         labels=job.request.options.labels,
         pinned=store.pins.has(key),
         created_at=job.created_at,
-        warnings=job.plan.warnings,
+        warnings=job.spec.warnings,
         error=job.error,
         links=_links(store, key, log=True, events=True, calibration=bool(calibration)) | _blob_link(key, engine),
         miss=job.miss,
     )
 
 
-def absent_record(plan: Plan, miss: Miss | None) -> Record:
-    return _record(plan, "absent", plan.number_types, miss=miss, warnings=plan.warnings)
+def absent_record(spec: BuildSpec, miss: Miss | None) -> Record:
+    return _record(spec, "absent", spec.number_types, miss=miss, warnings=spec.warnings)
 
 
-def _record(plan: Plan, status: Status, number_types: tuple[str, ...] | None, **members: Any) -> Record:
+def _record(spec: BuildSpec, status: Status, number_types: tuple[str, ...] | None, **members: Any) -> Record:
     return Record(
-        key=plan.key,
+        key=spec.key,
         status=status,
-        graph_hash=plan.graph_hash,
-        key_parts=plan.key_parts,
-        precision=engine_precision(plan.precision, number_types or ()),
-        min_compute_capability=min_compute_capability(plan.engine_target.backend, number_types or ()),
-        target=plan.engine_target,
+        graph_hash=spec.graph_hash,
+        key_parts=spec.key_parts,
+        precision=engine_precision(spec.precision, number_types or ()),
+        min_compute_capability=min_compute_capability(spec.engine_target.backend, number_types or ()),
+        target=spec.engine_target,
         **members,
     )
 

@@ -24,9 +24,9 @@ from trtcache.store.jobs import Job
 from trtcache.store.layout import MANIFEST, table_name
 from trtcache.store.listing import Filter
 from trtcache.store.opening import open_store
-from trtcache.store.states import Watch
-from trtcache_service.build.host import Host
-from trtcache_service.build.outcome import Partitioned, Result
+from trtcache.support.file_state import Watch
+from trtcache_service.build.host.targets import Host
+from trtcache_service.build.outcome import PartitionResult, Result
 from trtcache_service.build.plugins.catalogue import Catalogue
 from trtcache_service.engines.admission import Admission
 from trtcache_service.engines.aliases import AliasService
@@ -34,15 +34,15 @@ from trtcache_service.engines.analyses import Analyses
 from trtcache_service.engines.calibrations import Calibrations
 from trtcache_service.engines.catalogue import list_engines
 from trtcache_service.engines.comparison import diff_engines
-from trtcache_service.engines.exports import Exports
+from trtcache_service.engines.exports.archive import Exports
 from trtcache_service.engines.feed import ProgressFeed
 from trtcache_service.engines.files import Files, unknown_key
 from trtcache_service.engines.housekeeping import Housekeeper
 from trtcache_service.engines.parts import cancel_parts, submit_parts
 from trtcache_service.engines.records import key_record
-from trtcache_service.jobs.builders import LocalBuilders
 from trtcache_service.jobs.interface import Builders, PluginList, Runner
-from trtcache_service.jobs.runner import LocalRunner
+from trtcache_service.jobs.local.builders import LocalBuilders
+from trtcache_service.jobs.local.runner import LocalRunner
 from trtcache_service.settings import Settings
 
 
@@ -102,15 +102,15 @@ class EngineService:
     def _adopt_jobs(self) -> None:
         for job in self.store.jobs.all():
             if job.is_active:
-                self.runner.adopt(job.plan.key)
+                self.runner.adopt(job.spec.key)
 
     def _complete(self, job: Job, result: Result, folder: Path) -> Result:
         options = job.request.options
-        if isinstance(result, Partitioned):  # its parts are accepted before it is published, so a crash loses none
+        if isinstance(result, PartitionResult):  # its parts are accepted before it is published, so a crash loses none
             started = submit_parts(self.store, self._submit_part, result, folder, options)
             return replace(result, parts=[part for part, _ in started])
-        if isinstance(result, Failure) and result.code == UnsupportedOperatorError.code and job.plan.target:
-            return Failure.of(self._catalogue.with_hint(result.to_error(), options.plugins, job.plan.target))
+        if isinstance(result, Failure) and result.code == UnsupportedOperatorError.code and job.spec.target:
+            return Failure.of(self._catalogue.with_hint(result.to_error(), options.plugins, job.spec.target))
         return result
 
     def _submit_part(self, request: BuildRequest, uploads: Mapping[str, Upload]) -> Record:
@@ -149,7 +149,7 @@ class EngineService:
             return None
         paths = [layout.entry(key) / name for name in (MANIFEST, *manifest.files)]
         paths += [layout.job(key), layout.labels(key), layout.pin(key), layout.item("models", key)]
-        paths += self.host.watched_paths(manifest.plan.plugins)
+        paths += self.host.watched_paths(manifest.spec.plugins)
         if table := manifest.calibration:
             paths += [layout.calibration(table.key) / name for name in (MANIFEST, table_name(table.key))]
         return Watch.since(since_ns, paths)

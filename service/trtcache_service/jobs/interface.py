@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
+from trtcache.keys.specs import BuildSpec, PluginDigests
 from trtcache.options import Options
-from trtcache.plans import Plan, PluginDigests
 from trtcache.request import BuildRequest
 from trtcache.store.jobs import Job
 from trtcache.target import AvailableTarget, Target
@@ -39,7 +39,7 @@ class Builders(Protocol):
     def watched_paths(self, plugins: Iterable[str]) -> list[Path]:
         """The files whose change may give a request another key."""
 
-    def check_for(self, request: BuildRequest, plan: Plan) -> None:
+    def check_for(self, request: BuildRequest, spec: BuildSpec) -> None:
         """Refuse a job that nobody is there to run."""
 
 

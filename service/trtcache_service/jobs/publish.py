@@ -13,9 +13,10 @@ from trtcache.store import durable
 from trtcache.store.entries import INFO_MARK, has_info, keeps_engine, lacks_info
 from trtcache.store.jobs import Job
 from trtcache.store.layout import BUILD_LOG, engine_name, info_name
-from trtcache.store.manifest import EngineManifest, FileDigest
+from trtcache.store.manifest import EngineManifest
 from trtcache.store.store import Store
-from trtcache_service.build.outcome import Outcome, Partitioned
+from trtcache.support.checksums import FileDigest
+from trtcache_service.build.outcome import EngineResult, PartitionResult
 
 # After these the same files would fail again, so there is no reason to keep them.
 _BAD_INPUT = ("invalid_model", "invalid_options", "invalid_calibration", "profile_required", "unsupported_operator")
@@ -24,7 +25,7 @@ _LOG_TAIL_BYTES = 4000
 
 
 def lacks_model(store: Store, manifest: EngineManifest, options: Options) -> bool:
-    return options.debug.save_model and not manifest.parts and not store.models.is_whole(manifest.plan.key)
+    return options.debug.save_model and not manifest.parts and not store.models.is_whole(manifest.spec.key)
 
 
 def reuse_entry(store: Store, key: str, options: Options) -> EngineManifest | None:
@@ -42,14 +43,14 @@ def reuse_entry(store: Store, key: str, options: Options) -> EngineManifest | No
     return manifest
 
 
-def publish_outcome(store: Store, job: Job, outcome: Outcome | Partitioned, folder: Path) -> None:
-    key, options = job.plan.key, job.request.options
+def publish_outcome(store: Store, job: Job, outcome: EngineResult | PartitionResult, folder: Path) -> None:
+    key, options = job.spec.key, job.request.options
     if (first := store.whole_entry(key)) and keeps_engine(first):  # only where locks do not work
         reuse_entry(store, key, options)
         return
     shutil.copyfile(store.jobs.log_path(key), folder / BUILD_LOG)
     members: dict[str, object] = {"engine": None, "calibration": None, "accuracy": None}
-    if isinstance(outcome, Partitioned):
+    if isinstance(outcome, PartitionResult):
         files, members["parts"] = outcome.files, outcome.parts
     else:
         # An info file that an earlier build of the key left stays there.
@@ -59,10 +60,10 @@ def publish_outcome(store: Store, job: Job, outcome: Outcome | Partitioned, fold
         members = {name: getattr(outcome, name) for name in members}
     manifest = EngineManifest.model_validate(
         {
-            "plan": job.plan,
+            "plan": job.spec,
             "files": files | {BUILD_LOG: FileDigest.of_file(folder / BUILD_LOG)},
             "miss": job.miss,
-            "warnings": job.plan.warnings + outcome.warnings,
+            "warnings": job.spec.warnings + outcome.warnings,
             "created_at": datetime.now(UTC),
             "build_seconds": outcome.seconds,
             **members,
@@ -75,8 +76,10 @@ def publish_outcome(store: Store, job: Job, outcome: Outcome | Partitioned, fold
     _close_job(store, manifest, options.labels)
 
 
-def _engine_files(store: Store, job: Job, outcome: Outcome, folder: Path, *, wants_info: bool) -> dict[str, FileDigest]:
-    key, files = job.plan.key, {}
+def _engine_files(
+    store: Store, job: Job, outcome: EngineResult, folder: Path, *, wants_info: bool
+) -> dict[str, FileDigest]:
+    key, files = job.spec.key, {}
     if job.request.options.use_static_engine:
         files[engine_name(key)] = outcome.engine
     else:
@@ -92,16 +95,16 @@ def _engine_files(store: Store, job: Job, outcome: Outcome, folder: Path, *, wan
 
 
 def _close_job(store: Store, manifest: EngineManifest, labels: dict[str, str]) -> None:
-    job = store.jobs.get(manifest.plan.key)
+    job = store.jobs.get(manifest.spec.key)
     # The job goes last: if a crash comes first, running it again finds the entry and lists it.
     store.list_entry(manifest, (job.request.options.labels if job else {}) | labels)
     # A request that joined too late for its model leaves the job to be run once more, for that alone.
     if not (job and job.is_active and lacks_model(store, manifest, job.request.options)):
-        store.jobs.remove(manifest.plan.key)
+        store.jobs.remove(manifest.spec.key)
 
 
 def record_failure(store: Store, job: Job, failure: Failure) -> None:
-    with suppress(OSError), store.jobs.log_path(job.plan.key).open("a+b") as log:
+    with suppress(OSError), store.jobs.log_path(job.spec.key).open("a+b") as log:
         if failure.code in _EXPLAINED_BY_LOG:
             log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
             failure = Failure(**failure.model_dump(), log=log.read().decode(errors="replace"))

@@ -6,20 +6,25 @@ from datetime import UTC, datetime
 
 from trtcache.errors import QueueFullError
 from trtcache.explain import Miss
-from trtcache.plans import Plan
+from trtcache.keys.specs import BuildSpec
 from trtcache.request import BuildRequest
 from trtcache.store.jobs import Job
 from trtcache_service import logs
 
 
 def new_job(
-    request: BuildRequest, plan: Plan, new_blobs: dict[str, int], miss: Miss | None = None, *, asked_for: bool = True
+    request: BuildRequest,
+    spec: BuildSpec,
+    new_blobs: dict[str, int],
+    miss: Miss | None = None,
+    *,
+    asked_for: bool = True,
 ) -> Job:
     return Job(
         id=secrets.token_hex(8),
         status="queued",
         request=request,
-        plan=plan,
+        spec=spec,
         created_at=datetime.now(UTC),
         new_blobs=new_blobs,
         miss=miss,

@@ -6,8 +6,8 @@ from trtcache.store.bucket.mirror import read_bytes
 from trtcache.store.bucket.remote import Identity, Remote
 from trtcache.store.bucket.throttling import BucketThrottledError
 from trtcache.store.layout import Layout, keys_in
-from trtcache.store.manifest import DamagedError
 from trtcache.store.outage import BucketDownError
+from trtcache.support.checksums import DamagedError
 
 
 def bound_to(layout: Layout) -> Identity | None:

@@ -12,8 +12,8 @@ from trtcache.store.bucket.copies import room_for
 from trtcache.store.bucket.objects import sharded
 from trtcache.store.bucket.remote import Remote
 from trtcache.store.layout import checked_key
-from trtcache.store.manifest import DamagedError, FileDigest
 from trtcache.store.store import Store
+from trtcache.support.checksums import DamagedError, FileDigest
 
 _log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 from trtcache.errors import InUseError
 from trtcache.store.bucket.objects import Listed
-from trtcache.store.bucket.shelves import Manifest, Shelf, files_of
+from trtcache.store.bucket.shelves import Manifest, ManifestStore, files_of
 from trtcache.store.bucket.uses import GRACE_SECONDS, use_name
 from trtcache.store.jobs import Job
 from trtcache.store.layout import MANIFEST, Kind, is_key
-from trtcache.store.manifest import DamagedError, FileDigest
 from trtcache.store.removal import LEFTOVER_SECONDS, Removal
+from trtcache.support.checksums import DamagedError, FileDigest
 
 if TYPE_CHECKING:
     from trtcache.store.bucket.store import BucketStore
@@ -26,14 +26,14 @@ _Planned = tuple[Removal, Callable[[], object]]
 
 def needs_of(job: Job) -> list[tuple[Kind, str]]:
     """What a job reads or makes; the table first, as that is what must reach the bucket soonest."""
-    plan = job.plan
-    needs: list[tuple[Kind, str]] = [("calibration", plan.calibration.key)] if plan.calibration else []
-    runs = (plan.calibration and plan.calibration.statistics, plan.lowering and plan.lowering.ranges)
+    spec = job.spec
+    needs: list[tuple[Kind, str]] = [("calibration", spec.calibration.key)] if spec.calibration else []
+    runs = (spec.calibration and spec.calibration.statistics, spec.lowering and spec.lowering.ranges)
     needs += [("statistics", run.key) for run in runs if run]
     if job.makes_engine:
-        needs += [("engines", plan.key), ("models", plan.key)]
+        needs += [("engines", spec.key), ("models", spec.key)]
     elif not job.makes_table:
-        needs.append(("statistics", plan.key))  # an analysis
+        needs.append(("statistics", spec.key))  # an analysis
     return needs + [("blobs", digest.removeprefix("sha256:")) for digest in job.request.digests()]
 
 
@@ -51,7 +51,7 @@ class Collection:
     def carry_out(self, *, dry_run: bool) -> list[Removal]:
         self._survey()
         removals = []
-        for removal, remove in self._plan():
+        for removal, remove in self._spec():
             if dry_run or remove() is not False:
                 self._gone.add((removal.kind.removeprefix("bucket/"), removal.name))
                 removals.append(removal)
@@ -78,7 +78,7 @@ class Collection:
             if self._is_present("engines", key) and not self._store.layout.entry(key).exists():
                 self._store.look_again(key)
 
-    def _plan(self) -> Iterator[_Planned]:
+    def _spec(self) -> Iterator[_Planned]:
         """Lazily, as what has gone decides what else may."""
         leftover = LEFTOVER_SECONDS if self._unused_for is None else min(self._unused_for, LEFTOVER_SECONDS)
         if self._unused_for is not None:
@@ -145,7 +145,7 @@ class Collection:
                 self._store.look_again(key)
         return True
 
-    def _unlisted(self, shelf: Shelf[Manifest]) -> Iterator[_Planned]:
+    def _unlisted(self, shelf: ManifestStore[Manifest]) -> Iterator[_Planned]:
         """The files of publishers that lost a race or died, and of entries that were replaced or set aside."""
 
         def is_unlisted(key: str, name: str) -> bool:

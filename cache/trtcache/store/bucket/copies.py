@@ -9,10 +9,10 @@ from typing import BinaryIO
 from trtcache.errors import CacheFullError
 from trtcache.store.bucket.mirror import Mirror
 from trtcache.store.bucket.remote import Remote
-from trtcache.store.bucket.shelves import Manifest, Shelf
-from trtcache.store.manifest import DamagedError, FileDigest
+from trtcache.store.bucket.shelves import Manifest, ManifestStore
 from trtcache.store.store import Store
 from trtcache.store.verifier import Verifier
+from trtcache.support.checksums import DamagedError, FileDigest
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Copies:
         self._mirror = mirror
         self._verifier = Verifier()
 
-    def open(self, shelf: Shelf[Manifest], key: str, name: str, digest: FileDigest) -> BinaryIO | None:
+    def open(self, shelf: ManifestStore[Manifest], key: str, name: str, digest: FileDigest) -> BinaryIO | None:
         """Call with no lock held. A file for which the directory has no room is served without being kept."""
         if file := self.open_local(shelf, key, name, digest):
             return file
@@ -47,7 +47,9 @@ class Copies:
                 has_room = True
             return self.fetch(shelf, key, name, digest, keep=has_room)
 
-    def fetch(self, shelf: Shelf[Manifest], key: str, name: str, digest: FileDigest, *, keep: bool) -> BinaryIO | None:
+    def fetch(
+        self, shelf: ManifestStore[Manifest], key: str, name: str, digest: FileDigest, *, keep: bool
+    ) -> BinaryIO | None:
         """It makes no room, so it may be called while `changing` the key."""
         path = self._store.layout.temporary()
         try:
@@ -64,13 +66,13 @@ class Copies:
         finally:
             path.unlink(missing_ok=True)
 
-    def adopt(self, shelf: Shelf[Manifest], key: str, name: str, digest: FileDigest, source: Path) -> None:
+    def adopt(self, shelf: ManifestStore[Manifest], key: str, name: str, digest: FileDigest, source: Path) -> None:
         """For a file that has just been hashed."""
         with self._store.locks.copying(key), suppress(FileNotFoundError):
             if self._mirror.adopt(shelf, key, name, digest, source):
                 self._verifier.trust(self._store.layout.item(shelf.kind, key) / name, digest)
 
-    def fault(self, shelf: Shelf[Manifest], key: str, *, reread: bool) -> str | None:
+    def fault(self, shelf: ManifestStore[Manifest], key: str, *, reread: bool) -> str | None:
         """What is wrong with the files that are here."""
         for name, digest in self._mirror.listed(shelf, key).items():
             try:
@@ -81,7 +83,7 @@ class Copies:
                 return str(damage)
         return None
 
-    def open_local(self, shelf: Shelf[Manifest], key: str, name: str, digest: FileDigest) -> BinaryIO | None:
+    def open_local(self, shelf: ManifestStore[Manifest], key: str, name: str, digest: FileDigest) -> BinaryIO | None:
         path = self._store.layout.item(shelf.kind, key) / name
         try:
             return self._verifier.open(path, digest)

@@ -9,9 +9,10 @@ from trtcache.store.bucket.remote import Remote
 from trtcache.store.bucket.tables import BucketTables
 from trtcache.store.entries import Entries, keeps_engine
 from trtcache.store.layout import MANIFEST
-from trtcache.store.manifest import EngineManifest, FileDigest
+from trtcache.store.manifest import EngineManifest
 from trtcache.store.models import ModelManifest, SavedModels
 from trtcache.store.store import Store
+from trtcache.support.checksums import FileDigest
 
 
 class BucketEntries(Entries):
@@ -40,17 +41,17 @@ class BucketEntries(Entries):
         return self._shelf.set_aside_manifest(key)
 
     def file_fault(self, manifest: EngineManifest, *, reread: bool = False) -> str | None:
-        return self._copies.fault(self._shelf, manifest.plan.key, reread=reread)
+        return self._copies.fault(self._shelf, manifest.spec.key, reread=reread)
 
     def side_faults(self, manifest: EngineManifest) -> dict[str, str]:
         return {}  # a fetch finds them, and takes them out of the manifest
 
     def open(self, manifest: EngineManifest, name: str) -> BinaryIO | None:
-        return self._copies.open(self._shelf, manifest.plan.key, name, manifest.files[name])
+        return self._copies.open(self._shelf, manifest.spec.key, name, manifest.files[name])
 
     def publish(self, folder: Path, manifest: EngineManifest, *, replace: bool) -> bool:
         """The bucket decides, and not `replace`. After an outage this can be repeated with the same folder."""
-        key = manifest.plan.key
+        key = manifest.spec.key
         if manifest.calibration:
             self._tables.require_shared(manifest.calibration.key)
         with self._remote.announcing(key):
@@ -63,14 +64,14 @@ class BucketEntries(Entries):
         return True
 
     def open_in_place(self, manifest: EngineManifest, name: str) -> BinaryIO | None:
-        where = self._shelf, manifest.plan.key, name, manifest.files[name]
+        where = self._shelf, manifest.spec.key, name, manifest.files[name]
         return self._copies.open_local(*where) or self._copies.fetch(*where, keep=False)
 
     def drop_file(self, manifest: EngineManifest, name: str) -> EngineManifest | None:
-        return self.manifest(manifest.plan.key)  # the fetch that failed has dropped it
+        return self.manifest(manifest.spec.key)  # the fetch that failed has dropped it
 
     def _list_file(self, manifest: EngineManifest, name: str, digest: FileDigest) -> EngineManifest | None:
-        key = manifest.plan.key
+        key = manifest.spec.key
         with self._remote.announcing(key):
             while (found := self._shelf.find(key)).manifest and found.manifest.created_at == manifest.created_at:
                 if name in found.manifest.files:

@@ -14,8 +14,8 @@ from trtcache.store import durable
 from trtcache.store.bucket.mirror import FOLDERS, Mirror, read_bytes
 from trtcache.store.bucket.remote import CHANGES, Remote
 from trtcache.store.layout import MANIFEST, is_key, keys_in
-from trtcache.store.manifest import DamagedError, Sealed
 from trtcache.store.store import Store
+from trtcache.support.checksums import ChecksummedModel, DamagedError
 
 POLL_SECONDS = 2
 
@@ -28,7 +28,7 @@ _THREADS = 16
 _log = logging.getLogger(__name__)
 
 
-class _Notes(Sealed):
+class _Notes(ChecksummedModel):
     """All times are by the bucket's clock."""
 
     seen: tuple[str, ...] = ()
@@ -36,7 +36,7 @@ class _Notes(Sealed):
     unbroken_since: float = 0  # no note has been missed since
 
 
-class _Comparison(Sealed):
+class _Comparison(ChecksummedModel):
     checked_at: float = 0  # what the directory had was true then
     filled_at: float = 0  # and it lacked nothing
 
@@ -44,7 +44,7 @@ class _Comparison(Sealed):
 _State = TypeVar("_State", _Notes, _Comparison)
 
 
-class Follower:
+class BucketSync:
     def __init__(self, store: Store, remote: Remote, mirror: Mirror) -> None:
         self._store = store
         self._objects = remote.objects
@@ -145,7 +145,7 @@ class Follower:
         with ThreadPoolExecutor(_THREADS, thread_name_prefix="mirror") as pool:
             list(pool.map(refresh, folders_by_key))
 
-    def _save(self, path: Path, state: Sealed) -> None:
+    def _save(self, path: Path, state: ChecksummedModel) -> None:
         if not self._closing.is_set():
             with suppress(OSError):  # on a full disk the work is done again
                 durable.write_file(self._store.layout, path, state.dump())

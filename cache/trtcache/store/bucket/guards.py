@@ -22,7 +22,7 @@ _WORK_SECONDS = 15  # the rest of its lifetime is for both tries of the last wri
 _WAIT_SECONDS = 10
 
 
-class Guards:
+class Leases:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._held: set[tuple[int, str]] = set()

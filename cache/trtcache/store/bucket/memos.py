@@ -3,8 +3,8 @@
 import threading
 from contextlib import suppress
 
+from trtcache.graph.summary import ModelSummary, Selection
 from trtcache.request import BuildRequest
-from trtcache.signature import ModelSummary, Selection
 from trtcache.store import durable
 from trtcache.store.bucket.mirror import read_bytes
 from trtcache.store.bucket.objects import sharded

@@ -10,10 +10,10 @@ from pathlib import Path
 from trtcache.store import durable
 from trtcache.store.bucket.objects import sharded
 from trtcache.store.bucket.remote import Remote
-from trtcache.store.bucket.shelves import Manifest, Shelf, files_of
+from trtcache.store.bucket.shelves import Manifest, ManifestStore, files_of
 from trtcache.store.layout import MANIFEST, Kind
-from trtcache.store.manifest import DamagedError, FileDigest
 from trtcache.store.store import Store
+from trtcache.support.checksums import DamagedError, FileDigest
 
 FOLDERS = ("labels", "pins", "models", "calibration", "engines")  # the entry last, so that its record is complete
 
@@ -52,14 +52,14 @@ class Mirror:
                 if folder in folders:
                     copiers[folder](key)
 
-    def listed(self, shelf: Shelf[Manifest], key: str) -> dict[str, FileDigest]:
+    def listed(self, shelf: ManifestStore[Manifest], key: str) -> dict[str, FileDigest]:
         """The files of the directory's manifest."""
         try:
             return files_of(shelf.form.load(read_bytes(self._layout.item(shelf.kind, key) / MANIFEST) or b""))
         except DamagedError:
             return {}
 
-    def adopt(self, shelf: Shelf[Manifest], key: str, name: str, digest: FileDigest, source: Path) -> bool:
+    def adopt(self, shelf: ManifestStore[Manifest], key: str, name: str, digest: FileDigest, source: Path) -> bool:
         """Move a file in, if the manifest still lists it. It is not synced: a read checks it, and fetches it again."""
         with self._store.locks.copying(key), suppress(FileNotFoundError):
             if self.listed(shelf, key).get(name) == digest:
@@ -68,7 +68,7 @@ class Mirror:
                 return True
         return False
 
-    def hollow(self, kind: Kind, key: str) -> None:
+    def evict_files(self, kind: Kind, key: str) -> None:
         """Remove all but the manifest. Open files stay readable."""
         with self._store.locks.copying(key), suppress(FileNotFoundError):
             for path in self._layout.item(kind, key).iterdir():
@@ -94,10 +94,10 @@ class Mirror:
 
     def _is_worked_on(self, key: str) -> bool:
         """Then what is here may be a worker's, and not yet in the bucket."""
-        plans = (job.plan for job in self._store.jobs.all() if job.is_active)
-        return any(key in (plan.key, plan.calibration and plan.calibration.key) for plan in plans)
+        specs = (job.spec for job in self._store.jobs.all() if job.is_active)
+        return any(key in (spec.key, spec.calibration and spec.calibration.key) for spec in specs)
 
-    def _copy_manifest(self, shelf: Shelf[Manifest], key: str) -> bool:
+    def _copy_manifest(self, shelf: ManifestStore[Manifest], key: str) -> bool:
         found, folder = shelf.find(key), self._layout.item(shelf.kind, key)
         if found.manifest is None or found.data is None:
             if not folder.exists():

@@ -13,8 +13,8 @@ from trtcache.store.damage import DamageLog
 from trtcache.store.entries import keeps_engine
 from trtcache.store.labels import LabelFile, Labels
 from trtcache.store.layout import Layout, checked_key, is_key
-from trtcache.store.manifest import DamagedError
 from trtcache.store.pins import Pins
+from trtcache.support.checksums import DamagedError
 
 _MAX_REMEMBERED = 10_000
 

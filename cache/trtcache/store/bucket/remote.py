@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from trtcache.errors import UnavailableError
-from trtcache.store.bucket.guards import Guards
+from trtcache.store.bucket.guards import Leases
 from trtcache.store.bucket.objects import IDENTITY, Objects
-from trtcache.store.bucket.shelves import Shelf
+from trtcache.store.bucket.shelves import ManifestStore
 from trtcache.store.bucket.uses import Uses
 from trtcache.store.layout import FORMAT
-from trtcache.store.manifest import DamagedError, EngineManifest, Sealed, TableManifest
+from trtcache.store.manifest import EngineManifest, TableManifest
 from trtcache.store.models import ModelManifest
 from trtcache.store.outage import BucketDownError
+from trtcache.support.checksums import ChecksummedModel, DamagedError
 
 CHANGES = "changes/"
 
 
-class Identity(Sealed):
+class Identity(ChecksummedModel):
     """It tells a bucket from another, and from what had its name before it was emptied."""
 
     id: str
@@ -27,11 +28,11 @@ class Identity(Sealed):
 class Remote:
     def __init__(self, url: str) -> None:
         self.objects = objects = Objects(url)
-        self.guards = Guards(objects)
+        self.guards = Leases(objects)
         self.uses = Uses(objects, self.guards)
-        self.entries = Shelf(objects, self.guards, "engines", EngineManifest)
-        self.tables = Shelf(objects, self.guards, "calibration", TableManifest)
-        self.models = Shelf(objects, self.guards, "models", ModelManifest)
+        self.entries = ManifestStore(objects, self.guards, "engines", EngineManifest)
+        self.tables = ManifestStore(objects, self.guards, "calibration", TableManifest)
+        self.models = ManifestStore(objects, self.guards, "models", ModelManifest)
         self._unannounced: set[str] = set()
 
     def identify(self) -> Identity:

@@ -15,11 +15,12 @@ from typing import Generic, TypeVar
 
 from trtcache.errors import UnavailableError, listed
 from trtcache.store.bucket import transfers
-from trtcache.store.bucket.guards import Guards
+from trtcache.store.bucket.guards import Leases
 from trtcache.store.bucket.objects import Objects, sharded
 from trtcache.store.layout import MANIFEST, MANIFEST_BACKUP, Kind, checked_key, is_key, table_name
-from trtcache.store.manifest import DamagedError, EngineManifest, FileDigest, TableManifest, UnknownFormError
+from trtcache.store.manifest import EngineManifest, TableManifest
 from trtcache.store.models import ModelManifest
+from trtcache.support.checksums import DamagedError, FileDigest, UnknownFormatError
 
 Manifest = TypeVar("Manifest", EngineManifest, TableManifest, ModelManifest)
 
@@ -37,15 +38,15 @@ class Found(Generic[Manifest]):
 
 
 def key_of(manifest: EngineManifest | TableManifest | ModelManifest) -> str:
-    return manifest.plan.key if isinstance(manifest, EngineManifest) else manifest.key
+    return manifest.spec.key if isinstance(manifest, EngineManifest) else manifest.key
 
 
 def files_of(manifest: EngineManifest | TableManifest | ModelManifest) -> dict[str, FileDigest]:
     return {table_name(manifest.key): manifest.table} if isinstance(manifest, TableManifest) else manifest.files
 
 
-class Shelf(Generic[Manifest]):
-    def __init__(self, objects: Objects, guards: Guards, kind: Kind, form: type[Manifest]) -> None:
+class ManifestStore(Generic[Manifest]):
+    def __init__(self, objects: Objects, guards: Leases, kind: Kind, form: type[Manifest]) -> None:
         self._objects = objects
         self._guards = guards
         self.kind: Kind = kind
@@ -67,7 +68,7 @@ class Shelf(Generic[Manifest]):
         try:
             return Found(self._parse(key, stored.data), stored.data, stored.etag)
         except DamagedError as damage:
-            is_damaged = not isinstance(damage, UnknownFormError)
+            is_damaged = not isinstance(damage, UnknownFormatError)
             with suppress(DamagedError):
                 if is_damaged and (backup := self._objects.get(self.backup_name(key))):
                     manifest = self._parse(key, backup)

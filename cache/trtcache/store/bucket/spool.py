@@ -8,9 +8,9 @@ from trtcache.store import durable
 from trtcache.store.bucket import transfers
 from trtcache.store.bucket.objects import Listed, Objects, sharded
 from trtcache.store.layout import Layout, is_key
-from trtcache.store.manifest import DamagedError, FileDigest
 from trtcache.store.spool import LIFETIME_SECONDS, Spool
 from trtcache.store.usage import set_time
+from trtcache.support.checksums import DamagedError, FileDigest
 
 
 class BucketSpool(Spool):

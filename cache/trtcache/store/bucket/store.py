@@ -12,7 +12,7 @@ from trtcache.store.bucket.blobs import BucketBlobs
 from trtcache.store.bucket.collecting import Collection, needs_of
 from trtcache.store.bucket.copies import Copies
 from trtcache.store.bucket.entries import BucketEntries, BucketModels
-from trtcache.store.bucket.follower import POLL_SECONDS, Follower
+from trtcache.store.bucket.follower import POLL_SECONDS, BucketSync
 from trtcache.store.bucket.guards import REFERENCES
 from trtcache.store.bucket.memos import BucketStatistics, BucketSummaries
 from trtcache.store.bucket.mirror import Mirror, labels_name
@@ -22,12 +22,13 @@ from trtcache.store.bucket.spool import BucketSpool
 from trtcache.store.bucket.tables import BucketTables
 from trtcache.store.jobs import Job
 from trtcache.store.layout import Kind, checked_key
-from trtcache.store.manifest import EngineManifest, FileDigest
+from trtcache.store.manifest import EngineManifest
 from trtcache.store.outage import BucketDownError
 from trtcache.store.protection import Protection
 from trtcache.store.removal import Removal
-from trtcache.store.states import State, state_of
 from trtcache.store.store import Store
+from trtcache.support.checksums import FileDigest
+from trtcache.support.file_state import State, state_of
 
 _MAX_REMEMBERED = 10_000
 
@@ -49,7 +50,7 @@ class BucketStore(Store):
         self.objects = remote.objects
         mirror = Mirror(self, remote)
         self.mirror: Mirror = mirror
-        self._follower = Follower(self, remote, mirror)
+        self._follower = BucketSync(self, remote, mirror)
         self._shared: set[tuple[str, Path, State]] = set()
         copies = Copies(self, remote, mirror)
         self.spool = BucketSpool(self.layout, remote.objects)
@@ -108,7 +109,7 @@ class BucketStore(Store):
 
     def evict(self, kind: Kind, key: str) -> bool:
         if kind in self.mirrored:
-            self.mirror.hollow(kind, key)
+            self.mirror.evict_files(kind, key)
         else:
             durable.remove(self.layout, self.layout.item(kind, key))
             self.inventory.refresh(kind, key)
@@ -136,7 +137,7 @@ class BucketStore(Store):
         return had_entry
 
     def fetch_inputs(self, job: Job) -> None:
-        key = job.plan.key
+        key = job.spec.key
         paths = self.blobs.paths(job.request.digests(), {})
         self.blobs.verify(list(paths))  # the worker could only fail on a damaged copy
         for digest in paths:

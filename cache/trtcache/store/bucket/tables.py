@@ -1,7 +1,7 @@
 """Calibration tables. They are small, so each is fetched whole."""
 
 from trtcache.errors import UnavailableError
-from trtcache.plans import CalibrationPlan
+from trtcache.keys.specs import CalibrationSpec
 from trtcache.store import durable
 from trtcache.store.bucket.remote import Remote
 from trtcache.store.layout import MANIFEST, table_name
@@ -18,9 +18,9 @@ class BucketTables(Tables):
     def get(self, key: str) -> Table | None:
         return super().get(key) or self._fetch(key)
 
-    def publish(self, plan: CalibrationPlan, text: bytes, samples: int | None) -> Table:
-        table = super().publish(plan, text, samples)
-        return self.agree(plan.key) or table
+    def publish(self, spec: CalibrationSpec, text: bytes, samples: int | None) -> Table:
+        table = super().publish(spec, text, samples)
+        return self.agree(spec.key) or table
 
     def share(self, key: str) -> bool:
         """Send the table that is here, if any. False if the bucket has other scales under its key."""

@@ -7,8 +7,8 @@ from typing import BinaryIO
 from boto3.s3.transfer import TransferConfig
 
 from trtcache.store.bucket.objects import Objects
-from trtcache.store.manifest import DamagedError, FileDigest
-from trtcache.store.writer import HashingWriter
+from trtcache.support.checksums import DamagedError, FileDigest
+from trtcache.support.hashing_writer import HashingWriter
 
 _PART_BYTES = 8 << 20
 _MAX_PARTS = 10_000  # S3's limit

@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from trtcache.store.bucket.guards import Guards
+from trtcache.store.bucket.guards import Leases
 from trtcache.store.bucket.objects import Objects, sharded
 
 GRACE_SECONDS = 3600  # `prune` takes nothing that was written or used more lately
@@ -22,7 +22,7 @@ def use_name(kind: str, key: str) -> str:
 
 
 class Uses:
-    def __init__(self, objects: Objects, guards: Guards) -> None:
+    def __init__(self, objects: Objects, guards: Leases) -> None:
         self._objects = objects
         self._guards = guards
         self._marked = _Recent()

@@ -27,7 +27,8 @@ from trtcache.errors import (
 from trtcache.io_formats import EVERY_TENSOR
 from trtcache.options import Profile
 from trtcache.parts import NodeFault
-from trtcache_calibration.facts import Fact
+from trtcache_calibration.graph.facts import Fact
+from trtcache_service.build.context import BuildContext
 from trtcache_service.build.diagnosis.remedies import Remedies
 from trtcache_service.build.diagnosis.wording import as_members, describe_faults, export_advice
 from trtcache_service.build.partition.analysis import analysis_of
@@ -40,17 +41,16 @@ from trtcache_service.build.tensorrt import messages
 from trtcache_service.build.tensorrt.failures import NotBuiltError
 from trtcache_service.build.tensorrt.trial_process import BuildSettings
 from trtcache_service.build.tensorrt.trials import CRASHES
-from trtcache_service.build.workbench import Workbench
 
 TRIAL_SECONDS = 300  # for all the trials that explain one failure
 
 _FORMATS = ("input_formats", "output_formats")
 
 
-def explain(bench: Workbench, failure: NotBuiltError, model: ir.Model | None) -> TrtcacheError:
+def explain(context: BuildContext, failure: NotBuiltError, model: ir.Model | None) -> TrtcacheError:
     """`model` is the lowered one that TensorRT was given, or None if the job failed before it came to that."""
-    explanation = _Explanation(bench, failure, model)
-    with bench.trials.time_limit(TRIAL_SECONDS), explanation.best_effort():
+    explanation = _Explanation(context, failure, model)
+    with context.trials.time_limit(TRIAL_SECONDS), explanation.best_effort():
         explanation.run()
     return explanation.error
 
@@ -63,13 +63,13 @@ def without_verdict(error: TrtcacheError) -> TrtcacheError:
 class _Explanation:
     """`error` gets better with each step, so whatever has been found when the time runs out is kept."""
 
-    def __init__(self, bench: Workbench, failure: NotBuiltError, model: ir.Model | None) -> None:
-        self._bench = bench
-        self._plan = bench.job.plan
+    def __init__(self, context: BuildContext, failure: NotBuiltError, model: ir.Model | None) -> None:
+        self._context = context
+        self._spec = context.job.spec
         self._failure = failure
         self._has_reached_tensorrt = model is not None
-        self._model = model or bench.loaded.model
-        self._remedies = Remedies(bench, self._model)
+        self._model = model or context.loaded.model
+        self._remedies = Remedies(context, self._model)
         self._is_crash = isinstance(failure.error, BuilderCrashedError)
         ending = f"{failure.error.detail.partition('.')[0]}."  # A crash's first sentence names its signal.
         self._quote = f" {ending}" if self._is_crash else f" TensorRT says: {failure.tensorrt_said}"
@@ -80,12 +80,12 @@ class _Explanation:
         try:
             yield
         except (BuildTimeoutError, OutOfMemoryError) as error:
-            self._bench.journal.write("warning", f"The search for the cause was stopped. {error.detail}")
+            self._context.log.write("warning", f"The search for the cause was stopped. {error.detail}")
         except Exception:  # The job's own failure matters more to the caller than one of the search.
-            self._bench.journal.write("error", f"The search for the cause failed. {traceback.format_exc()}")
+            self._context.log.write("error", f"The search for the cause failed. {traceback.format_exc()}")
 
     def run(self) -> None:
-        if isinstance(self.error, OutOfMemoryError) and self._plan.builder.workspace_mib is None:
+        if isinstance(self.error, OutOfMemoryError) and self._spec.builder.workspace_mib is None:
             return
         if isinstance(self._failure.error, InvalidModelError) and self._objection:
             cause = self._failure.error.detail
@@ -96,12 +96,12 @@ class _Explanation:
 
     @cached_property
     def _objection(self) -> str | None:
-        objection = self._bench.trials.runtime_objection(ir.to_proto(self._bench.loaded.model))
+        objection = self._context.trials.runtime_objection(ir.to_proto(self._context.loaded.model))
         return objection and f"{messages.gist(objection.split(' : ', 3)[-1])}."
 
     def _blame_named_axes(self) -> bool:
         """TensorRT requires the axes of the inputs that share a name to have one size."""
-        for index, profile in enumerate(self._plan.profiles):
+        for index, profile in enumerate(self._spec.profiles):
             for name, sizes in self._sizes_by_axis_name(profile).items():
                 is_named = re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self._failure.tensorrt_said)
                 if len(set(sizes.values())) > 1 and is_named:
@@ -116,26 +116,26 @@ class _Explanation:
 
     def _sizes_by_axis_name(self, profile: Profile) -> dict[str, dict[str, int]]:
         sizes: dict[str, dict[str, int]] = {}
-        for spec in self._bench.loaded.summary.inputs:
-            given = profile[spec.name].optimum if spec.name in profile else []
-            for axis, (name, size) in enumerate(zip(spec.shape or (), given, strict=False)):
+        for tensor in self._context.loaded.summary.inputs:
+            given = profile[tensor.name].optimum if tensor.name in profile else []
+            for axis, (name, size) in enumerate(zip(tensor.shape or (), given, strict=False)):
                 if isinstance(name, str):
-                    sizes.setdefault(name, {})[f"axis {axis} of input {spec.name!r}"] = size
+                    sizes.setdefault(name, {})[f"axis {axis} of input {tensor.name!r}"] = size
         return sizes
 
     def _blame_nodes(self) -> bool:
         """The builder options and the target are left at their defaults, so what fails here is the model's doing."""
-        original = self._bench.loaded.model
+        original = self._context.loaded.model
         is_lowered = self._model is not original
-        options = check_options(self._bench, has_failed=self._has_reached_tensorrt and not is_lowered)
+        options = check_options(self._context, has_failed=self._has_reached_tensorrt and not is_lowered)
         if self._blame_nodes_of(original, options):
             return True
         lowered = replace(options, precision=None, has_failed=True)
         return is_lowered and self._blame_nodes_of(self._model, lowered)
 
     def _blame_nodes_of(self, model: ir.Model, options: CheckOptions) -> bool:
-        for index, profile in enumerate(self._plan.profiles or [{}]):
-            support = Support(self._bench.trials, model, replace(options, profile=profile))
+        for index, profile in enumerate(self._spec.profiles or [{}]):
+            support = Support(self._context.trials, model, replace(options, profile=profile))
             analysis_of(support)
             found = support.faults(support.unsupported)
             holders = {fault.within for fault in found}  # An If or a Loop is unsupported only for a node in it.
@@ -150,9 +150,9 @@ class _Explanation:
         return False
 
     def _blame_unsupported(self, support: Support, faults: list[NodeFault]) -> None:
-        is_original = support.cutter.model is self._bench.loaded.model
+        is_original = support.cutter.model is self._context.loaded.model
         faults = faults if is_original else self._as_users_nodes(support, faults)
-        lowering = self._plan.lowering
+        lowering = self._spec.lowering
         opening = "TensorRT" if is_original or not lowering else f"In {lowering.precision.upper()}, TensorRT"
         cause = f"{opening} cannot build the {describe_faults(faults)}."
         kind = BuilderCrashedError if self._is_crash else UnsupportedOperatorError
@@ -171,9 +171,9 @@ class _Explanation:
         if not is_original or all(fault.node in in_fp16 for fault in faults):
             remedies += filter(None, [self._remedies.precision([] if is_original else [it.node for it in faults])])
             update()
-        if is_original and not self._plan.min_part_nodes:
+        if is_original and not self._spec.min_part_nodes:
             with suppress(InvalidOptionsError):  # A profile does not fit, so partitioning would fail too.
-                if words := partition_remedy(support, self._plan.profiles):
+                if words := partition_remedy(support, self._spec.profiles):
                     remedies.append(f"{'Or set' if remedies else 'Set'} {words}.")
             update()
 
@@ -196,7 +196,7 @@ class _Explanation:
 
     @cached_property
     def _users_names(self) -> set[str | None]:
-        return {node.name for node in self._bench.loaded.model.graph.all_nodes()}
+        return {node.name for node in self._context.loaded.model.graph.all_nodes()}
 
     def _misfit_error(self, support: Support, misfit: Misfit, index: int, profile: Profile) -> TrtcacheError:
         """`profile` is empty where the model itself fixes the shapes that the node gets."""
@@ -222,7 +222,7 @@ class _Explanation:
         if names := remedies.builder_options():
             self.error = self._builder_options_error(names)
         elif lowest := remedies.lowest_compute_capability():
-            named = self._plan.engine_target.compute_capability
+            named = self._spec.engine_target.compute_capability
             too_old = listed(it for it in named if numbers(it) < numbers(lowest))
             remedy = f"It builds for {lowest} and later, so name only those in target.compute_capability."
             self.error = kind(
@@ -246,7 +246,7 @@ class _Explanation:
                 self.error = kind(f"{cause} {precision}{self._quote}")
 
     def _builder_options_error(self, names: list[str]) -> TrtcacheError:
-        builder, kind = self._plan.builder, type(self.error)
+        builder, kind = self._spec.builder, type(self.error)
         if names == ["workspace_mib"]:
             subject = self._first_failing_node() if builder.workspace_mib else "the model"
             return kind(
@@ -270,7 +270,7 @@ class _Explanation:
 
     def _first_failing_node(self) -> str:
         """The last node of the shortest beginning of the model that fails with the request's own settings."""
-        support = Support(self._bench.trials, self._model, check_options(self._bench))
+        support = Support(self._context.trials, self._model, check_options(self._context))
         cutter, asked = support.cutter, self._remedies.asked
         copied = copied_nodes(cutter, support.facts, ())
         nodes = [node for node in self._model.graph if node not in copied]
@@ -280,7 +280,7 @@ class _Explanation:
             cut = cutter.with_loose_ends(cutter.gather(nodes[: last + 1], copied))
             facts = {value: Fact(support.facts[value].dtype) for value in cut.outputs}
             proto = cutter.proto(cut, facts | {value: Fact.declared(value) for value in cut.inputs})
-            return self._bench.trials.build(proto, settings) is not None
+            return self._context.trials.build(proto, settings) is not None
 
         with self.best_effort():
             if nodes and ((place := first_failing(len(nodes), fails)) < len(nodes) - 1 or fails(place)):

@@ -11,11 +11,11 @@ from trtcache.capabilities import Feature, numbers
 from trtcache.errors import listed
 from trtcache.options import BuilderOptions, Profile, ShapeRange
 from trtcache.target import Target
-from trtcache_calibration.cast import cast
-from trtcache_service.build.boundary import Boundary
+from trtcache_calibration.cast.convert import cast
+from trtcache_service.build.context import BuildContext
+from trtcache_service.build.model.io_casts import IoCasts
 from trtcache_service.build.partition.build_check import Precision16
 from trtcache_service.build.tensorrt.trial_process import BuildFault, BuildSettings
-from trtcache_service.build.workbench import Workbench
 
 _DEFAULTS = BuilderOptions()
 
@@ -33,15 +33,15 @@ class Variant:
 class Remedies:
     """`model` is the one that failed to build."""
 
-    def __init__(self, bench: Workbench, model: ir.Model) -> None:
-        plan = bench.job.plan
-        self._bench = bench
-        self.asked = Variant(model, plan.builder, plan.engine_target, plan.profiles)
+    def __init__(self, context: BuildContext, model: ir.Model) -> None:
+        spec = context.job.spec
+        self._context = context
+        self.asked = Variant(model, spec.builder, spec.engine_target, spec.profiles)
 
     def fault(self, variant: Variant) -> BuildFault | None:
-        boundary = Boundary.of(self._bench.loaded.model, variant.builder)
+        boundary = IoCasts.of(self._context.loaded.model, variant.builder)
         settings = BuildSettings(variant.target, variant.builder, variant.profiles, boundary.layouts())
-        return self._bench.trials.build(ir.to_proto(boundary.retyped(variant.model)), settings)
+        return self._context.trials.build(ir.to_proto(boundary.retyped(variant.model)), settings)
 
     def builder_options(self) -> list[str]:
         """The options without which the model builds: one if that is enough, and otherwise all that are set."""
@@ -62,7 +62,7 @@ class Remedies:
 
     def lowest_compute_capability(self) -> str | None:
         """The lowest that it builds for, if the request names a lower one."""
-        choice, named = self._bench.backend.choice, self.asked.target.compute_capability
+        choice, named = self._context.backend.choice, self.asked.target.compute_capability
         if not (named and choice.has(Feature.CHOSEN_CAPABILITIES)):
             return None
         available = choice.sources[0].compute_capability
@@ -75,11 +75,11 @@ class Remedies:
 
     def precision(self, culprits: Collection[str] = ()) -> str | None:
         """A sentence with the first change of precision that builds. `culprits` are nodes that fail once lowered."""
-        bench = self._bench
+        context = self._context
         for words, model, precision, keep_float in self._precision_changes(culprits):
-            with tempfile.TemporaryDirectory(dir=bench.scratch) as scratch:
+            with tempfile.TemporaryDirectory(dir=context.scratch) as scratch:
                 if precision:
-                    root = bench.store.layout.root
+                    root = context.store.layout.root
                     result = cast(
                         model, precision, ranges=None, keep_float=keep_float, weights_dir=root, scratch=Path(scratch)
                     )
@@ -94,7 +94,7 @@ class Remedies:
         self, culprits: Collection[str]
     ) -> Iterator[tuple[str, ir.Model, Precision16 | None, Collection[str]]]:
         """The words for each, the model to start from, and how to cast that. The smallest changes come first."""
-        loaded, lowering = self._bench.loaded, self._bench.job.plan.lowering
+        loaded, lowering = self._context.loaded, self._context.job.spec.lowering
         original, kept = loaded.model, loaded.keep_float
         asked = lowering.precision if lowering else "fp32"
         if asked == "fp16" or asked == "bf16":
@@ -106,7 +106,7 @@ class Remedies:
             yield "remainder fp16", self.asked.model, "fp16", kept
         if asked != "fp16":
             yield "precision fp16", original, "fp16", kept
-        if asked != "bf16" and self._bench.backend.has(Feature.BF16):
+        if asked != "bf16" and self._context.backend.has(Feature.BF16):
             yield "precision bf16", original, "bf16", kept
         if lowering:
             yield "precision fp32", original, None, ()

@@ -34,8 +34,8 @@ class LoadedEngine:
         if options.dla_core is not None:
             self._runtime.DLA_core = options.dla_core
         with built.path.open("rb") as file:
-            self._plan = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._engine = engine = self._runtime.deserialize_cuda_engine(self._plan)
+            self._spec = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._engine = engine = self._runtime.deserialize_cuda_engine(self._spec)
         self._expect(engine is not None, "does not load")
         if options.strip_weights:
             refitter = trt.Refitter(engine, backend.logger)

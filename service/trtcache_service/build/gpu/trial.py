@@ -8,18 +8,18 @@ import numpy as np
 
 from trtcache.accuracy import GpuAccuracy, Latency
 from trtcache.errors import AccuracyNotMetError, BuildFailedError, TrtcacheError, listed
+from trtcache.graph.summary import InputSpec
+from trtcache.keys.specs import BuildSpec
 from trtcache.options import Profile
-from trtcache.plans import Plan
-from trtcache.signature import InputSpec
-from trtcache_calibration.accuracy import misses, row_count
-from trtcache_calibration.applicability import first_random_node
-from trtcache_calibration.batching import Feed
-from trtcache_calibration.comparison import Comparison
-from trtcache_calibration.datasets import Dataset
-from trtcache_calibration.runtime import Session
+from trtcache_calibration.accuracy.comparison import Comparison
+from trtcache_calibration.accuracy.evaluation import misses, row_count
+from trtcache_calibration.data.batching import Feed
+from trtcache_calibration.data.datasets import Dataset
+from trtcache_calibration.graph.runtime import Session
+from trtcache_calibration.lowering.applicability import first_random_node
 from trtcache_service.build.gpu.engine import LoadedEngine
-from trtcache_service.build.journal import Journal
-from trtcache_service.build.load import LoadedModel
+from trtcache_service.build.log import BuildLog
+from trtcache_service.build.model.load import LoadedModel
 
 _WARM_UP_RUNS = 2
 _TIMED_RUNS = (3, 50)  # at least, and at most
@@ -28,15 +28,15 @@ _TIMED_MILLISECONDS = 500
 
 class Trial:
     def __init__(
-        self, engine: LoadedEngine, plan: Plan, original: LoadedModel, weights_dir: Path, journal: Journal
+        self, engine: LoadedEngine, spec: BuildSpec, original: LoadedModel, weights_dir: Path, log: BuildLog
     ) -> None:
         self._engine = engine
-        self._plan = plan
+        self._spec = spec
         self._original = original.model
         self._inputs = original.summary.inputs
-        self._journal = journal
+        self._log = log
         self._weights_dir = weights_dir
-        self._profiles = plan.profiles or [{}]
+        self._profiles = spec.profiles or [{}]
         self._session: Session | None = None
         self._outputs: list[str] = []
         self.warnings = list(engine.warnings)
@@ -58,7 +58,7 @@ class Trial:
         if result.data is None and self._outputs and result.latency:
             _record(result, on_random)
             result.data = "random"
-            if missed := misses(on_random, self._plan.limits):
+            if missed := misses(on_random, self._spec.limits):
                 self.warnings.append(
                     f"On the GPU, with random inputs, {listed(missed, '; ')}. Such inputs may not suit the model; "
                     "give validation_data to know."
@@ -79,8 +79,8 @@ class Trial:
 
     def _compare_on(self, dataset: Dataset, result: GpuAccuracy) -> None:
         assert self._session is not None
-        assert self._plan.check is not None
-        role, comparison = self._plan.check.role, Comparison(self._outputs)
+        assert self._spec.check is not None
+        role, comparison = self._spec.check.role, Comparison(self._outputs)
         is_batched, left, samples = dataset.samples > dataset.batch_count, dataset.samples, 0
         for number, feed in enumerate(dataset.batches(), start=1):
             rows = row_count(feed)
@@ -99,14 +99,14 @@ class Trial:
         if samples:
             _record(result, comparison)
             result.data, result.samples = role, samples
-            self._judge(result, misses(comparison, self._plan.limits))
+            self._judge(result, misses(comparison, self._spec.limits))
 
     def _judge(self, result: GpuAccuracy, missed: list[str] | None) -> None:
         result.met = None if missed is None else not missed
         if not missed:
             return
         finding = f"On {result.name}, on {result.data}, {listed(missed, '; ')}."
-        if self._plan.limits.on_miss != "warn":
+        if self._spec.limits.on_miss != "warn":
             raise AccuracyNotMetError(
                 f"{finding} That is the engine itself, which repair cannot change. Use a higher precision, keep_float "
                 "or builder.tf32 false, lower the limit, or set accuracy.on_miss to warn.",
@@ -123,19 +123,19 @@ class Trial:
         for count in [rows, *sorted(count for count in least if count > rows)]:
             fitted = feed if count == rows else {name: it[np.arange(count) % rows] for name, it in feed.items()}
             for index, profile in enumerate(self._profiles):
-                if all(self._takes(spec, profile, fitted) for spec in self._inputs):
+                if all(self._takes(tensor, profile, fitted) for tensor in self._inputs):
                     return index, fitted
         return None
 
-    def _takes(self, spec: InputSpec, profile: Profile, feed: Feed) -> bool:
-        array = feed[spec.name]
-        if self._engine.takes_values(spec.name):
+    def _takes(self, tensor: InputSpec, profile: Profile, feed: Feed) -> bool:
+        array = feed[tensor.name]
+        if self._engine.takes_values(tensor.name):
             sizes = array.ravel().tolist()
-        elif spec.is_dynamic:
+        elif tensor.is_dynamic:
             sizes = list(array.shape)
         else:
-            return array.shape == spec.shape
-        given = profile[spec.name]
+            return array.shape == tensor.shape
+        given = profile[tensor.name]
         return len(sizes) == len(given.min) and all(
             low <= size <= high for low, size, high in zip(given.min, sizes, given.max, strict=True)
         )
@@ -158,7 +158,7 @@ class Trial:
                 f"Profile {index} of the engine failed on random inputs, which may not suit the model. The build log "
                 "has TensorRT's or CUDA's error."
             )
-            self._journal.write("error", error.detail)
+            self._log.write("error", error.detail)
             return None
         comparison.add(expected, found, row_count(feed), row_count(feed))
         return self._time(index)
@@ -167,14 +167,16 @@ class Trial:
         """Floats from 0 to 1 and otherwise ones, which few models refuse as an index, a mask or a divisor."""
         random = np.random.default_rng(0)
         feed = {}
-        for spec in self._inputs:
-            shape = profile[spec.name].optimum if spec.is_dynamic else [int(size or 0) for size in spec.shape or ()]
-            if self._engine.takes_values(spec.name):
-                feed[spec.name] = np.array(profile[spec.name].optimum, spec.dtype).reshape(shape)
-            elif "float" in spec.dtype:
-                feed[spec.name] = random.random(shape, np.float32).astype(spec.dtype, copy=False)
+        for tensor in self._inputs:
+            shape = (
+                profile[tensor.name].optimum if tensor.is_dynamic else [int(size or 0) for size in tensor.shape or ()]
+            )
+            if self._engine.takes_values(tensor.name):
+                feed[tensor.name] = np.array(profile[tensor.name].optimum, tensor.dtype).reshape(shape)
+            elif "float" in tensor.dtype:
+                feed[tensor.name] = random.random(shape, np.float32).astype(tensor.dtype, copy=False)
             else:
-                feed[spec.name] = np.ones(shape, spec.dtype)
+                feed[tensor.name] = np.ones(shape, tensor.dtype)
         return feed
 
     def _time(self, profile: int) -> Latency:

@@ -18,9 +18,9 @@ import onnx_ir as ir
 from trtcache.capabilities import CLASSIC
 from trtcache.options import BuilderOptions, Profile
 from trtcache.target import Target
-from trtcache_calibration.cast import cast
-from trtcache_calibration.facts import SIZE_TYPES, Fact
-from trtcache_calibration.single_nodes import anonymous, is_standard, subgraphs
+from trtcache_calibration.cast.convert import cast
+from trtcache_calibration.graph.facts import SIZE_TYPES, Fact
+from trtcache_calibration.graph.single_nodes import anonymous, is_standard, subgraphs
 from trtcache_service.build.partition.cutting import Cut
 from trtcache_service.build.partition.pieces import Piece, Pieces
 from trtcache_service.build.tensorrt import messages

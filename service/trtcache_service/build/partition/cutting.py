@@ -7,9 +7,9 @@ import onnx
 import onnx_ir as ir
 
 from trtcache.parts import Group, Tensor
-from trtcache_calibration.cast_operators import SHAPE_READERS
-from trtcache_calibration.facts import Fact, Facts
-from trtcache_calibration.single_nodes import subgraphs
+from trtcache_calibration.cast.operators import SHAPE_READERS
+from trtcache_calibration.graph.facts import Fact, Facts
+from trtcache_calibration.graph.single_nodes import subgraphs
 
 
 @dataclass(frozen=True)

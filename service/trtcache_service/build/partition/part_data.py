@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from trtcache.errors import InvalidCalibrationError
-from trtcache_calibration.archive_limits import MAX_FILES
-from trtcache_calibration.batching import Feed, check_batch_bytes
-from trtcache_calibration.datasets import Dataset
-from trtcache_calibration.facts import Fact
-from trtcache_calibration.runtime import Session
+from trtcache_calibration.data.archive_limits import MAX_FILES
+from trtcache_calibration.data.batching import Feed, check_batch_bytes
+from trtcache_calibration.data.datasets import Dataset
+from trtcache_calibration.graph.facts import Fact
+from trtcache_calibration.graph.runtime import Session
 from trtcache_service.build.partition.cutting import Cut, Cutter
 from trtcache_service.build.partition.split import SavedPart
 

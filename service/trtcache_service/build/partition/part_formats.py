@@ -7,12 +7,12 @@ import onnx_ir as ir
 from trtcache.errors import InvalidOptionsError
 from trtcache.options import BuilderOptions
 from trtcache.parts import Part
-from trtcache_service.build.boundary import Boundary
+from trtcache_service.build.model.io_casts import IoCasts
 
 
 def builder_options(model: ir.Model, asked: BuilderOptions, parts: Sequence[Part]) -> dict[int, BuilderOptions]:
     """By the index of each part. A format that the wiring could not keep is refused."""
-    boundary, graph = Boundary.of(model, asked), model.graph
+    boundary, graph = IoCasts.of(model, asked), model.graph
     inputs = {graph.inputs[place].name or "": str(it) for place, it in boundary.inputs.items()}
     outputs = {graph.outputs[place].name or "": str(it) for place, it in boundary.outputs.items()}
     options = {}

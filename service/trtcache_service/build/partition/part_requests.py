@@ -13,15 +13,15 @@ from trtcache.graph.canonical import canonical_proto
 from trtcache.graph.model import Model
 from trtcache.graph.quantization import check_quantization
 from trtcache.graph.skeleton import MODEL_FILE
+from trtcache.keys.specs import SCALES_SUPPLIED
 from trtcache.options import BuilderOptions, Options
-from trtcache.plans import SCALES_SUPPLIED
 from trtcache.request import validate
-from trtcache_calibration.applicability import require_own_precision
-from trtcache_calibration.cast import cast
-from trtcache_calibration.datasets import Dataset
-from trtcache_calibration.layers import choose_layers
-from trtcache_calibration.tables import format_table, listed_scales
-from trtcache_service.build.normalise import normalised
+from trtcache_calibration.cast.convert import cast
+from trtcache_calibration.data.datasets import Dataset
+from trtcache_calibration.lowering.applicability import require_own_precision
+from trtcache_calibration.quantize.layers import choose_layers
+from trtcache_calibration.tables.text import format_table, listed_scales
+from trtcache_service.build.model.normalise import normalised
 from trtcache_service.build.partition.part_data import write_data
 from trtcache_service.build.partition.part_formats import builder_options
 from trtcache_service.build.partition.split import SavedPart

@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from trtcache.options import Profile, ShapeRange
-from trtcache_calibration.facts import SIZE_TYPES, Fact, Facts
-from trtcache_calibration.inference import Inference
+from trtcache_calibration.graph.facts import SIZE_TYPES, Fact, Facts
+from trtcache_calibration.graph.inference import Inference
 from trtcache_service.build.partition.cutting import Cut, Cutter
 from trtcache_service.build.partition.ranges import fact_at
 from trtcache_service.build.partition.stages import BOUNDARY_TYPES

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from trtcache_calibration.facts import SIZE_TYPES, Fact
+from trtcache_calibration.graph.facts import SIZE_TYPES, Fact
 from trtcache_service.build.partition.ranges import Ranges
 from trtcache_service.build.partition.stages import BOUNDARY_TYPES, Stage, arrange, copied_nodes
 from trtcache_service.build.partition.support import Support

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from trtcache.errors import InvalidOptionsError
+from trtcache.graph.summary import Dim
 from trtcache.options import Profile, ShapeRange
-from trtcache.signature import Dim
-from trtcache_calibration.facts import SIZE_TYPES, Fact, Facts
-from trtcache_calibration.inference import Inference
+from trtcache_calibration.graph.facts import SIZE_TYPES, Fact, Facts
+from trtcache_calibration.graph.inference import Inference
 
 _Point = dict[ir.Value, list[int]]  # a shape for each input, or the values of one that is a shape
 _Numbers = tuple[int, ...]

@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from trtcache.graph.checks import IO_TYPES, SAME_AS_STANDARD
 from trtcache.graph.quantization import INTEGER_OPERATORS, QDQ
-from trtcache_calibration.constants import read_constant
-from trtcache_calibration.facts import Fact, Facts
+from trtcache_calibration.graph.constants import read_constant
+from trtcache_calibration.graph.facts import Fact, Facts
 
 _SYMMETRIC = "TensorRT needs symmetric Q/DQ: QuantizeLinear and DequantizeLinear with an int8 zero point of 0"
 _PASS_ON = {"Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}

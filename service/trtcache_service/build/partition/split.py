@@ -7,15 +7,15 @@ from pathlib import Path
 from trtcache.errors import UnsupportedOperatorError
 from trtcache.options import DEFAULT_MIN_NODES, Profile
 from trtcache.parts import Analysis, NodeFault, Part
-from trtcache_calibration.cast_operators import LOWERABLE, MOVERS, operator
-from trtcache_calibration.facts import Type
+from trtcache_calibration.cast.operators import LOWERABLE, MOVERS, operator
+from trtcache_calibration.graph.facts import Type
 from trtcache_service.build.diagnosis.wording import as_members, describe_faults, export_advice
+from trtcache_service.build.model.saved_model import save_proto
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.planner import Planner
 from trtcache_service.build.partition.ranges import Ranges
 from trtcache_service.build.partition.stages import Stage
 from trtcache_service.build.partition.support import Support
-from trtcache_service.build.saved_model import save_proto
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtcache.graph.quantization import QDQ
-from trtcache_calibration.cast_operators import SHAPE_READERS
-from trtcache_calibration.facts import SIZE_TYPES, Fact, Facts, Type
-from trtcache_calibration.single_nodes import is_computable
+from trtcache_calibration.cast.operators import SHAPE_READERS
+from trtcache_calibration.graph.facts import SIZE_TYPES, Fact, Facts, Type
+from trtcache_calibration.graph.single_nodes import is_computable
 from trtcache_service.build.partition.cutting import Cut, Cutter
 
 # TensorRT takes these as inputs and outputs, and changes none of them.

@@ -7,9 +7,9 @@ import onnx
 import onnx_ir as ir
 
 from trtcache.parts import NodeFault
-from trtcache_calibration.facts import Fact, Facts
-from trtcache_calibration.inference import Inference
-from trtcache_calibration.single_nodes import subgraphs
+from trtcache_calibration.graph.facts import Fact, Facts
+from trtcache_calibration.graph.inference import Inference
+from trtcache_calibration.graph.single_nodes import subgraphs
 from trtcache_service.build.partition.build_check import BuildCheck, CheckOptions, Misfit
 from trtcache_service.build.partition.cutting import Cut, Cutter, inner_nodes
 from trtcache_service.build.partition.pieces import Pieces

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from trtcache.errors import PluginError, TrtcacheError, UnavailableError, UnsupportedOperatorError, listed
-from trtcache.plans import PluginDigests
+from trtcache.keys.specs import PluginDigests
 from trtcache.target import Target
 from trtcache_service.build.plugins.files import PluginDirectory, PluginFile, Style
 from trtcache_service.build.plugins.operators import Operator

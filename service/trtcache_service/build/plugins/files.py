@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from trtcache.errors import PluginError, listed
-from trtcache.store.states import State, state_of
+from trtcache.support.file_state import State, state_of
 from trtcache_service.build.plugins.elf import Library, parse_library
 
 # How a file registers with TensorRT: by exporting getCreators, by REGISTER_TENSORRT_PLUGIN, or by being imported.

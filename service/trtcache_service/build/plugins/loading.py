@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from trtcache.errors import PluginError, listed
-from trtcache.plans import PluginDigests
+from trtcache.keys.specs import PluginDigests
 from trtcache_service.build.plugins.catalogue import digests_of
 from trtcache_service.build.plugins.files import PluginDirectory, PluginFile
 from trtcache_service.build.plugins.installed import Release, prepare_for_plugins

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from trtcache.errors import UnavailableError
-from trtcache_service.build.environment import build_environment
 from trtcache_service.build.plugins.files import PluginFile
 from trtcache_service.build.plugins.installed import MODULES, Release
 from trtcache_service.build.plugins.operators import Operator
+from trtcache_service.build.process.environment import build_environment
 
 PROBE_SECONDS = 60  # for loading one file
 _LAST_RESORT_SECONDS = 180  # for the whole child, in case a plugin turns its alarm off

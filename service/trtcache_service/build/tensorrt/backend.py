@@ -9,18 +9,18 @@ from trtcache.store.locks import Locks
 from trtcache.target import Choice
 from trtcache_service.build.gpu.device import Device
 from trtcache_service.build.gpu.turns import take_gpu
-from trtcache_service.build.journal import Journal
+from trtcache_service.build.log import BuildLog
 from trtcache_service.build.tensorrt.callbacks import Logger, implement
 from trtcache_service.build.tensorrt.library import load_tensorrt
 
 
 class Backend:
-    def __init__(self, choice: Choice, layout: Layout, journal: Journal) -> None:
+    def __init__(self, choice: Choice, layout: Layout, log: BuildLog) -> None:
         self.trt = load_tensorrt(choice.target.backend)
         self.choice = choice
         self.layout = layout
-        self.journal = journal
-        self.logger = implement(self.trt.ILogger, Logger, journal)  # TensorRT keeps the first that it is given
+        self.log = log
+        self.logger = implement(self.trt.ILogger, Logger, log)  # TensorRT keeps the first that it is given
 
     def has(self, feature: Feature) -> bool:
         return self.choice.has(feature)
@@ -31,12 +31,12 @@ class Backend:
         if not self.choice.gpus:
             return None
         gpu = take_gpu(Locks(self.layout), self.choice.gpus, self._report_wait)
-        self.journal.write("info", f"Using GPU {gpu.index}, {gpu.name}.")
+        self.log.write("info", f"Using GPU {gpu.index}, {gpu.name}.")
         device = Device(gpu)
         if self.has(Feature.STANDARD_PLUGINS):  # the parser makes RoiAlign and others from them
             self.trt.init_libnvinfer_plugins(self.logger, "")
         return device
 
     def _report_wait(self) -> None:
-        self.journal.write("info", "Waiting for a GPU that another build has.")
-        self.journal.report(Progress(step="parse", phase="waiting for a GPU"))
+        self.log.write("info", "Waiting for a GPU that another build has.")
+        self.log.report(Progress(step="parse", phase="waiting for a GPU"))

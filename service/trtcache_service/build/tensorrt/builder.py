@@ -8,11 +8,11 @@ from typing import Any
 import onnx_ir as ir
 
 from trtcache.capabilities import Feature
-from trtcache.plans import Plan
+from trtcache.graph.summary import InputSpec
+from trtcache.keys.specs import BuildSpec
 from trtcache.record import Progress
-from trtcache.signature import InputSpec
-from trtcache.store.manifest import FileDigest
-from trtcache_service.build.node_precisions import ComputingNode, computing_nodes
+from trtcache.support.checksums import FileDigest
+from trtcache_service.build.info.node_precisions import ComputingNode, computing_nodes
 from trtcache_service.build.tensorrt import failures
 from trtcache_service.build.tensorrt.backend import Backend
 from trtcache_service.build.tensorrt.callbacks import EngineWriter, Monitor, implement
@@ -62,30 +62,30 @@ class Builder:
         set_layouts(self._backend.trt, self.network, inputs, outputs)
 
     def build(
-        self, plan: Plan, inputs: tuple[InputSpec, ...], destination: Path, embedded: Sequence[str] = ()
+        self, spec: BuildSpec, inputs: tuple[InputSpec, ...], destination: Path, embedded: Sequence[str] = ()
     ) -> BuiltEngine:
         backend, logger = self._backend, self._backend.logger
         earlier_errors = len(logger.errors)
-        config = create_config(backend.trt, self.builder, plan.builder, plan.engine_target)
+        config = create_config(backend.trt, self.builder, spec.builder, spec.engine_target)
         failures.check_settings(logger.errors[earlier_errors:])
-        add_profiles(self.builder, self.network, config, plan, inputs)
-        standard = self._parser.get_used_vc_plugin_libraries() if plan.builder.version_compatible else []
+        add_profiles(self.builder, self.network, config, spec, inputs)
+        standard = self._parser.get_used_vc_plugin_libraries() if spec.builder.version_compatible else []
         if libraries := [*standard, *embedded]:
             config.plugins_to_serialize = libraries
-        config.progress_monitor = monitor = implement(backend.trt.IProgressMonitor, Monitor, backend.journal)
+        config.progress_monitor = monitor = implement(backend.trt.IProgressMonitor, Monitor, backend.log)
 
-        backend.journal.report(Progress(step="build"))
+        backend.log.report(Progress(step="build"))
         with shared_timings(backend, config):
             digest = self._serialize(config, destination)
             if digest is None:
-                raise failures.build_failure(logger.errors, logger.warnings, has_profiles=bool(plan.profiles))
+                raise failures.build_failure(logger.errors, logger.warnings, has_profiles=bool(spec.profiles))
         del monitor  # it had to outlive the build
-        names = {spec.name: self.network.get_input(place).name for place, spec in enumerate(inputs)}
+        names = {tensor.name: self.network.get_input(place).name for place, tensor in enumerate(inputs)}
         return BuiltEngine(
             path=destination,
             digest=digest,
             input_names=names,
-            io_tensors=describe_network(backend.trt, self.network, plan.profiles, names),
+            io_tensors=describe_network(backend.trt, self.network, spec.profiles, names),
             nodes=computing_nodes(self.network),
             layer_log=logger.layers,
             memory=dict(logger.memory),

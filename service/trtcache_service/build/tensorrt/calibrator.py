@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from trtcache.errors import InvalidCalibrationError, InvalidOptionsError, listed
-from trtcache_calibration.batching import Feed
-from trtcache_calibration.datasets import Dataset
+from trtcache_calibration.data.batching import Feed
+from trtcache_calibration.data.datasets import Dataset
 from trtcache_service.build.gpu.device import Device
 from trtcache_service.build.gpu.layouts import NUMPY_TYPES
 from trtcache_service.build.tensorrt import failures

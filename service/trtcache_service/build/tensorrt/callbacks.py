@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any, BinaryIO, TypeVar
 
 from trtcache.record import Progress
-from trtcache.store.manifest import FileDigest
-from trtcache.store.writer import HashingWriter
-from trtcache_service.build.journal import Journal
-from trtcache_service.build.layer_log import HEADINGS
+from trtcache.support.checksums import FileDigest
+from trtcache.support.hashing_writer import HashingWriter
+from trtcache_service.build.info.layer_log import HEADINGS
+from trtcache_service.build.log import BuildLog
 
 _MEMORY_FIGURE = re.compile(r"(?:Total|Max) ([A-Za-z ]+) Memory: (\d+)")
 
@@ -28,7 +28,7 @@ def implement(interface: Any, kind: type[_Callbacks], *arguments: Any) -> _Callb
 class Logger:
     """A failed build explains itself only here, and with no GPU the fused layers are found only here."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: BuildLog) -> None:
         self._journal = journal
         self.errors: list[str] = []
         self.warnings: list[str] = []
@@ -57,7 +57,7 @@ class Logger:
 class Monitor:
     """Folds TensorRT's nested phases into one fraction."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: BuildLog) -> None:
         self._journal = journal
         self._open: dict[str, tuple[int, int]] = {}  # steps done and in all, outermost phase first
         self._mutex = threading.Lock()  # TensorRT may call from several threads

@@ -5,10 +5,10 @@ from typing import Any
 
 from trtcache.capabilities import Feature, supports
 from trtcache.errors import InvalidOptionsError
+from trtcache.graph.summary import InputSpec
+from trtcache.keys.profiles import check_shape_range, check_value_range, require_ranges
+from trtcache.keys.specs import BuildSpec
 from trtcache.options import BuilderOptions, Profile
-from trtcache.plans import Plan
-from trtcache.profiles import check_shape_range, check_value_range, require_ranges
-from trtcache.signature import InputSpec
 from trtcache.target import WINDOWS, Target
 from trtcache_service.build.tensorrt.library import compute_capabilities, load_lean_runtime
 
@@ -61,23 +61,23 @@ def _set_target(trt: Any, config: Any, target: Target) -> None:
         config.runtime_platform = trt.RuntimePlatform.WINDOWS_AMD64
 
 
-def add_profiles(builder: Any, network: Any, config: Any, plan: Plan, inputs: tuple[InputSpec, ...]) -> None:
+def add_profiles(builder: Any, network: Any, config: Any, spec: BuildSpec, inputs: tuple[InputSpec, ...]) -> None:
     # Paired by position: the parser renames an input that is also an output.
-    tensors = {spec.name: network.get_input(index) for index, spec in enumerate(inputs)}
-    specs = {spec.name: replace(spec, sets_a_shape=tensors[spec.name].is_shape_tensor) for spec in inputs}
-    for index, profile in enumerate(plan.profiles or [{}]):
+    tensors = {tensor.name: network.get_input(index) for index, tensor in enumerate(inputs)}
+    specs = {tensor.name: replace(tensor, sets_a_shape=tensors[tensor.name].is_shape_tensor) for tensor in inputs}
+    for index, profile in enumerate(spec.profiles or [{}]):
         where = f"profiles[{index}]"
-        require_ranges(profile, list(specs.values()), where if plan.profiles else None)
-        if plan.profiles and config.add_optimization_profile(_profile(builder, profile, specs, tensors, where)) < 0:
+        require_ranges(profile, list(specs.values()), where if spec.profiles else None)
+        if spec.profiles and config.add_optimization_profile(_profile(builder, profile, specs, tensors, where)) < 0:
             raise InvalidOptionsError(f"TensorRT refuses {where}. Check that its numbers are real sizes.")
 
 
 def _profile(builder: Any, profile: Profile, specs: dict[str, InputSpec], tensors: dict[str, Any], where: str) -> Any:
     result = builder.create_optimization_profile()
     for name, given in profile.items():
-        spec = specs[name]
-        (check_value_range if spec.sets_a_shape else check_shape_range)(spec, given, where)
-        set_range = result.set_shape_input if spec.sets_a_shape else result.set_shape
+        tensor = specs[name]
+        (check_value_range if tensor.sets_a_shape else check_shape_range)(tensor, given, where)
+        set_range = result.set_shape_input if tensor.sets_a_shape else result.set_shape
         try:
             set_range(tensors[name].name, given.min, given.optimum, given.max)
         except (ValueError, RuntimeError, TypeError) as error:

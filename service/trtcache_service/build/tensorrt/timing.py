@@ -19,9 +19,9 @@ def shared_timings(backend: Backend, config: Any) -> Iterator[None]:
     earlier = stored.read()
     cache = config.create_timing_cache(earlier)  # it must outlive the build
     if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
-        backend.journal.write("info", f"Starting from a timing cache of {len(earlier):,} bytes.")
+        backend.log.write("info", f"Starting from a timing cache of {len(earlier):,} bytes.")
     else:
-        backend.journal.write("info", "TensorRT does not take the stored timing cache, so it will be replaced.")
+        backend.log.write("info", "TensorRT does not take the stored timing cache, so it will be replaced.")
         cache = config.create_timing_cache(b"")
         config.set_timing_cache(cache, ignore_mismatch=False)
     backend.logger.errors.clear()  # of a cache that was passed over; they would be taken for the build's
@@ -36,4 +36,4 @@ def shared_timings(backend: Backend, config: Any) -> Iterator[None]:
     try:
         stored.update(merge)
     except OSError as error:  # the engine is worth more
-        backend.journal.write("warning", f"The timing cache could not be stored: {error}")
+        backend.log.write("warning", f"The timing cache could not be stored: {error}")

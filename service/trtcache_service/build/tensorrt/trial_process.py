@@ -20,8 +20,8 @@ from trtcache.errors import InvalidCalibrationError, InvalidModelError, OutOfMem
 from trtcache.options import BuilderOptions, Profile
 from trtcache.record import Failure
 from trtcache.target import Target
-from trtcache_calibration import runtime
-from trtcache_calibration.facts import Fact
+from trtcache_calibration.graph import runtime
+from trtcache_calibration.graph.facts import Fact
 from trtcache_service.build.gpu.device import Device
 from trtcache_service.build.plugins.installed import prepare_for_plugins
 from trtcache_service.build.plugins.loading import LoadedPlugins

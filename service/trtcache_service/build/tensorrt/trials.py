@@ -16,9 +16,9 @@ import onnx
 
 from trtcache.errors import BuildTimeoutError, OutOfMemoryError, UnavailableError
 from trtcache.record import Failure
-from trtcache_calibration.facts import Fact
-from trtcache_service.build import memory
-from trtcache_service.build.fork_server import Child, describe_exit
+from trtcache_calibration.graph.facts import Fact
+from trtcache_service.build.process import memory
+from trtcache_service.build.process.fork_server import Child, describe_exit
 from trtcache_service.build.tensorrt import trial_process
 from trtcache_service.build.tensorrt.trial_process import BuildFault, BuildSettings, ParseResult, Session, TrialSetup
 

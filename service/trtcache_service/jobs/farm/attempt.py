@@ -59,11 +59,11 @@ class Attempt:
     def run(self) -> list[str]:
         """Returns the documents whose wishes are now met."""
         try:
-            self._patiently(self._read_job)
+            self._retry_while_down(self._read_job)
             assert self.job is not None
             logs.context.set({"request_id": self.job.request_id, "key": self._key})
-            if not (self.job.makes_table and self._patiently(lambda: self._store.tables.get(self._key))):
-                self._patiently(self._renew_copies)
+            if not (self.job.makes_table and self._retry_while_down(lambda: self._store.tables.get(self._key))):
+                self._retry_while_down(self._renew_copies)
                 self._run_here()
         except _UnwantedError:
             _log.info("The job %s is stopped here", self._key)
@@ -115,7 +115,7 @@ class Attempt:
     def _enqueue(self) -> None:
         assert self.job is not None
         with self._store.locks.space(), self._store.locks.changing(self._key):
-            self._runner.enqueue(new_job(self.job.request, self.job.plan, {}, self.job.miss))
+            self._runner.enqueue(new_job(self.job.request, self.job.spec, {}, self.job.miss))
 
     def _cancel_here(self) -> None:
         with self._store.locks.changing(self._key):
@@ -136,7 +136,7 @@ class Attempt:
                 raise job_error(Failure.of(UnavailableError(detail)))
             self._documents = documents
 
-    def _patiently(self, work: Callable[[], _Result]) -> _Result:
+    def _retry_while_down(self, work: Callable[[], _Result]) -> _Result:
         """No job fails because Temporal or the bucket is down."""
         while not self._is_stopped:
             with suppress(UnavailableError):

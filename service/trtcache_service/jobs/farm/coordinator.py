@@ -10,10 +10,10 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from trtcache.record import Progress
+from trtcache_service.jobs.farm.capabilities import Needs
 from trtcache_service.jobs.farm.farm import Farm
-from trtcache_service.jobs.farm.offers import Needs
 from trtcache_service.jobs.farm.runs import await_end, describe
-from trtcache_service.jobs.farm.tables import table_plan
+from trtcache_service.jobs.farm.tables import table_spec
 from trtcache_service.jobs.farm.workflows import (
     AWAIT_TABLE,
     ROUTE,
@@ -112,14 +112,14 @@ class Coordinator:
         farm = self._farm
         run = farm.run(key, run_id)
         job = farm.documents.job(key, run.documents) if run and run.is_active else None
-        if job is None or (plan := table_plan(job.plan)) is None or farm.store.tables.get(plan.key):
+        if job is None or (spec := table_spec(job.spec)) is None or farm.store.tables.get(spec.key):
             return None
         # Without the wishes, which are about the engine, every build that needs the table sends an equal job.
         options = job.request.options
         plain = {"labels": {}, "debug": options.debug.model_copy(update={"save_model": False})}
         request = job.request.model_copy(update={"options": options.model_copy(update=plain)})
-        table_job = new_job(request, plan, {}, None).model_copy(update={"request_id": job.request_id})
-        return plan.key, farm.submit(table_job, job.plan.target)[0].id
+        table_job = new_job(request, spec, {}, None).model_copy(update={"request_id": job.request_id})
+        return spec.key, farm.submit(table_job, job.spec.target)[0].id
 
 
 def own_run() -> tuple[str, str]:

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from trtcache.store.bucket.objects import Objects
 from trtcache.store.jobs import Job
-from trtcache.store.manifest import DamagedError
-from trtcache_service.jobs.farm.offers import Offer
+from trtcache.support.checksums import DamagedError
+from trtcache_service.jobs.farm.capabilities import WorkerCapabilities
 from trtcache_service.jobs.queueing import join
 
 
@@ -23,7 +23,7 @@ class Documents:
 
     def add(self, job: Job) -> str:
         name = f"{secrets.token_hex(12)}.json"
-        self._objects.put(_path(job.plan.key, name), job.dump())
+        self._objects.put(_path(job.spec.key, name), job.dump())
         return name
 
     def job(self, key: str, names: Iterable[str]) -> Job | None:
@@ -56,12 +56,12 @@ class Documents:
                     found[key][name] = self._objects.now() - listed.modified
         return dict(found)
 
-    def announce(self, offer: Offer) -> None:
+    def announce(self, offer: WorkerCapabilities) -> None:
         self._objects.put(f"farm/{offer.queue}.json", offer.model_dump_json(indent=1).encode())
 
-    def offer(self, queue: str) -> Offer | None:
+    def offer(self, queue: str) -> WorkerCapabilities | None:
         with suppress(ValidationError):
-            return Offer.model_validate_json(self._objects.get(f"farm/{queue}.json") or b"")
+            return WorkerCapabilities.model_validate_json(self._objects.get(f"farm/{queue}.json") or b"")
         return None
 
     def queues(self) -> list[str]:

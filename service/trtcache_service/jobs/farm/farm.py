@@ -7,10 +7,10 @@ from trtcache.store.jobs import Job
 from trtcache.store.store import Store
 from trtcache.target import Target
 from trtcache_service.jobs.farm.documents import Documents
-from trtcache_service.jobs.farm.link import Link, if_found
-from trtcache_service.jobs.farm.roster import Roster
+from trtcache_service.jobs.farm.registry import WorkerRegistry
 from trtcache_service.jobs.farm.runs import Run, describe
-from trtcache_service.jobs.farm.tables import table_plan
+from trtcache_service.jobs.farm.tables import table_spec
+from trtcache_service.jobs.farm.temporal_client import TemporalClient, if_found
 from trtcache_service.jobs.farm.workflows import DOCUMENTS, WORKFLOW_QUEUE, JobWorkflow, Order
 from trtcache_service.jobs.queueing import join
 from trtcache_service.settings import Settings
@@ -23,8 +23,8 @@ class Farm:
         self.store = store
         self.settings = settings
         self.documents = Documents(store.objects)
-        self.link = Link(settings.temporal)
-        self.roster = Roster(self.link, self.documents, store)
+        self.link = TemporalClient(settings.temporal)
+        self.roster = WorkerRegistry(self.link, self.documents, store)
 
     def close(self) -> None:
         self.link.close()
@@ -34,16 +34,16 @@ class Farm:
 
     def submit(self, job: Job, built_for: Target | None = None) -> tuple[Run, Job]:
         """Start the key's workflow, or join it. Once this returns, the job is run whatever becomes of this process."""
-        key, includes = job.plan.key, []
+        key, includes = job.spec.key, []
         job = job.model_copy(update={"new_blobs": {}})  # they are one node's files
         run = self.run(key)
         if run and run.is_active and (running := self.documents.job(key, run.documents)):
             if (joined := join(running, job)) == running:
                 return run, running
             job, includes = joined, run.documents
-        table = table_plan(job.plan)
+        table = table_spec(job.spec)
         order = Order(
-            needs=self.roster.needs(job.request, job.plan, built_for),
+            needs=self.roster.needs(job.request, job.spec, built_for),
             awaits_table=table is not None and self.store.tables.get(table.key) is None,
             worker_timeout=self.settings.worker_timeout,
             queue_patience=self.settings.queue_patience,

@@ -18,10 +18,10 @@ from trtcache.store.jobs import Job
 from trtcache.store.removal import LEFTOVER_SECONDS
 from trtcache_service.jobs.farm.coordinator import HEARTBEAT, Coordinator
 from trtcache_service.jobs.farm.farm import Farm
-from trtcache_service.jobs.farm.mirror import Mirror
-from trtcache_service.jobs.farm.roster import REFRESH_SECONDS
+from trtcache_service.jobs.farm.job_copies import Mirror
+from trtcache_service.jobs.farm.registry import REFRESH_SECONDS
 from trtcache_service.jobs.farm.runs import await_end
-from trtcache_service.jobs.farm.tables import table_plan
+from trtcache_service.jobs.farm.tables import table_spec
 from trtcache_service.jobs.interface import Chores
 from trtcache_service.jobs.queueing import require_room
 
@@ -77,7 +77,7 @@ class FarmRunner:
         if job := self.job(key):
             with suppress(UnavailableError, FileNotFoundError):  # then the last copy serves, or the entry's
                 log = documents.log(key, job.id)
-                if log is None and (table := table_plan(job.plan)) and (run := self._farm.run(table.key)):
+                if log is None and (table := table_spec(job.spec)) and (run := self._farm.run(table.key)):
                     log = documents.log(table.key, run.id)
                 with self._store.locks.changing(key):
                     if log and (copy := self._store.jobs.get(key)) and copy.id == job.id:
@@ -91,21 +91,21 @@ class FarmRunner:
             return
         if len(self._farm.documents.ages()) >= limit:  # no job is without a document
             self._sweep(thorough=False)
-            require_room(key, {job.plan.key for job in self._store.jobs.all() if job.is_active}, limit)
+            require_room(key, {job.spec.key for job in self._store.jobs.all() if job.is_active}, limit)
 
     def enqueue(self, new: Job) -> Job:
         asked_at = time.monotonic()
         return self._mirror.put(*self._farm.submit(new), asked_at)
 
     def cancel(self, job: Job) -> None:
-        self._farm.terminate(job.plan.key, job.id)
-        self._mirror.update(job.plan.key)
+        self._farm.terminate(job.spec.key, job.id)
+        self._mirror.update(job.spec.key)
 
     def forget(self, job: Job) -> None:
         """Temporal deletes a workflow only in its own time, so it is the documents that go."""
-        if run := self._farm.run(job.plan.key, job.id):
-            self._farm.documents.remove(job.plan.key, run.files)
-        self._mirror.remove(job.plan.key)
+        if run := self._farm.run(job.spec.key, job.id):
+            self._farm.documents.remove(job.spec.key, run.files)
+        self._mirror.remove(job.spec.key)
 
     def adopt(self, key: str) -> None:
         """Temporal does that."""

@@ -8,7 +8,7 @@ from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExec
 
 from trtcache.record import ACTIVE, Failure, Progress
 from trtcache_service.jobs.farm.documents import log_name
-from trtcache_service.jobs.farm.link import if_found
+from trtcache_service.jobs.farm.temporal_client import if_found
 from trtcache_service.jobs.farm.workflows import DOCUMENTS, RUN, failure_of
 
 _Status = Literal["queued", "building", "failed", "cancelled", "done"]

@@ -1,13 +1,13 @@
 """A build's calibration as a job of its own, so that every target that needs the table waits for one run."""
 
+from trtcache.keys.specs import BuildSpec
 from trtcache.options import BuilderOptions
-from trtcache.plans import Plan
 
 
-def table_plan(plan: Plan) -> Plan | None:
+def table_spec(spec: BuildSpec) -> BuildSpec | None:
     """None where no data is run: scales that are supplied or the model's own, and parts, which have their own."""
-    table = plan.calibration
-    if plan.target is None or plan.min_part_nodes or table is None or not (table.statistics or table.native):
+    table = spec.calibration
+    if spec.target is None or spec.min_part_nodes or table is None or not (table.statistics or table.native):
         return None
     unused: dict[str, object] = {
         "target": None,
@@ -16,4 +16,4 @@ def table_plan(plan: Plan) -> Plan | None:
         "builder": BuilderOptions(),
         "warnings": [],
     }
-    return plan.model_copy(update={"key": table.key, "key_parts": table.key_parts, **unused})
+    return spec.model_copy(update={"key": table.key, "key_parts": table.key_parts, **unused})

@@ -14,7 +14,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, ApplicationEr
 
 from trtcache.errors import InvalidModelError, UnavailableError, UnsupportedOperatorError
 from trtcache.record import Failure
-from trtcache_service.jobs.farm.offers import Needs
+from trtcache_service.jobs.farm.capabilities import Needs
 
 WORKFLOW_QUEUE = "trtcache-workflows"
 JOB, PRESENCE = "trtcache-job", "trtcache-worker"

@@ -52,7 +52,7 @@ class _Relay(rtx.ILogger):
 
 
 def _as_summaries(message):
-    from trtcache_service.build.layer_log import parse_layer_log
+    from trtcache_service.build.info.layer_log import parse_layer_log
 
     def listed(tensors):
         return ", ".join(f"{it['Name']} ({it['Datatype']}{str(it['Dimensions']).replace(' ', '')})" for it in tensors)

@@ -112,7 +112,7 @@ class ICudaEngine(Strict):
     streamable_weights_size = property(lambda self: _WEIGHT_BYTES if "WEIGHT_STREAMING" in self._plan["flags"] else 0)
 
     def __init__(self, plan, logger):
-        from trtcache_service.build.layer_log import parse_layer_log
+        from trtcache_service.build.info.layer_log import parse_layer_log
 
         self._plan, self._logger = plan, logger
         self._model = plan["model"] and base64.b64decode(plan["model"])

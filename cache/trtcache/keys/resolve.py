@@ -1,0 +1,318 @@
+"""Keys: what a request comes down to, and the name for that.
+
+Key parts are a released format. Anything that has no effect, or equals its default, stays out of them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from blake3 import blake3
+
+from trtcache.capabilities import RTX, Feature
+from trtcache.errors import CalibrationRequiredError, InvalidOptionsError, TargetUnavailableError
+from trtcache.graph.summary import ModelSummary, Selection
+from trtcache.io_formats import EVERY_TENSOR, LINEAR, IoFormat, resolve_formats
+from trtcache.keys.profiles import normalise_profiles
+from trtcache.keys.specs import (
+    NATIVE,
+    SCALES_FROM_MODEL,
+    SCALES_SUPPLIED,
+    BuildSpec,
+    CalibrationSpec,
+    DataSpec,
+    LoweringSpec,
+    PluginDigests,
+    StatisticsSpec,
+)
+from trtcache.options import AccuracyOptions, BuilderOptions, CalibrationOptions
+from trtcache.precisions import in_table_order
+from trtcache.request import BuildRequest
+from trtcache.support.checksums import canonical_json
+from trtcache.target import AvailableTarget, Choice, choose
+
+# Raise one when its step gives another result for the same input. Each counts only where its step runs.
+CALIBRATION_VERSION = 1
+LOWERING_VERSION = 1
+FOLDING_VERSION = 1
+PARTITION_VERSION = 1
+ANALYSIS_VERSION = 2
+
+_NOTHING_SELECTED = Selection()
+_NO_PLUGINS = PluginDigests()
+_STRIPPED = (
+    "This engine holds no weights. Before it can run, refit it from the ONNX that TensorRT was given, which "
+    "debug.save_model keeps."
+)
+
+
+def resolve_build(
+    request: BuildRequest,
+    model: ModelSummary,
+    available: AvailableTarget | Sequence[AvailableTarget],
+    selection: Selection = _NOTHING_SELECTED,
+    plugins: PluginDigests = _NO_PLUGINS,
+) -> BuildSpec:
+    types = _number_types(request, model)
+    sources = [available] if isinstance(available, AvailableTarget) else available
+    choice = choose(sources, request.options.target, types or ())
+    builder = _effective_builder_options(request, model, choice)
+    profiles = normalise_profiles(request.options.profiles, model.inputs)
+    options = request.options.model_copy(update={"builder": builder}).keyed_as_written()
+    if profiles:
+        options["profiles"] = [{name: it.model_dump() for name, it in profile.items()} for profile in profiles]
+    if embeds_plugins := request.options.embed_plugins and bool(plugins.engine):
+        options["embed_plugins"] = True
+        if (platform := request.options.target.platform) not in (None, choice.target.platform):
+            raise TargetUnavailableError(
+                f"An engine with embedded plugins loads only on {choice.target.platform}, not on {platform}. Leave "
+                "embed_plugins out, and load that platform's own build of each plugin there."
+            )
+    if request.options.fold_constants:
+        options["fold_constants"] = FOLDING_VERSION
+    if min_part_nodes := request.options.partition_min_nodes if request.options.partition else None:
+        options["partition"] = {"version": PARTITION_VERSION, "min_nodes": min_part_nodes}
+    parts = {"graph_hash": model.graph_hash, "target": choice.target.model_dump(), "options": options}
+    if plugins.engine:
+        parts["plugins"] = plugins.engine
+    # Weights are given to a refittable engine by name, and parts are wired by name.
+    if builder.refit or builder.strip_weights or min_part_nodes:
+        parts["names"] = {"tensors": model.tensor_names, "nodes": model.node_names}
+
+    is_int8 = model.has_int8_qdq or request.options.precision == "int8"
+    calibration = _calibration_spec(request, model, selection, plugins, lambda: choice) if is_int8 else None
+    if lowering := _lowering_spec(request, model, selection, plugins):
+        options["precision"] = lowering.precision
+        parts["lowering"] = _lowering_parts(lowering, selection)
+        if calibration and lowering.precision == "int8":
+            # Without the inner names: they are in the table, but do not change the engine.
+            names = ("graph_hash", "tensor_names")
+            parts["calibration"] = {name: part for name, part in calibration.key_parts.items() if name not in names}
+
+    check = lowering.check if lowering else None
+    # A TensorRT-RTX engine has one key whether or not a GPU was there, so it reads no data for the GPU's sake.
+    if not lowering and choice.can_load and choice.target.backend != RTX:
+        check = _feed("validation_data", request, model)
+        if check:
+            parts["accuracy"] = check.key_parts() | request.options.accuracy.model_dump(exclude_defaults=True)
+
+    return BuildSpec(
+        key=_key("engine", parts),
+        key_parts=parts,
+        **_about(request, model, plugins),
+        embeds_plugins=embeds_plugins,
+        min_part_nodes=min_part_nodes,
+        precision="int8" if is_int8 else request.options.precision,
+        number_types=types,
+        target=choice.target,
+        profiles=profiles,
+        builder=builder,
+        calibration=calibration,
+        lowering=lowering,
+        check=check,
+        limits=request.options.accuracy if check else AccuracyOptions(),
+        warnings=[*model.warnings, *([_STRIPPED] if builder.strip_weights else [])],
+    )
+
+
+def resolve_calibration(
+    request: BuildRequest,
+    model: ModelSummary,
+    selection: Selection = _NOTHING_SELECTED,
+    targets: Callable[[], Sequence[AvailableTarget]] = tuple,
+    plugins: PluginDigests = _NO_PLUGINS,
+) -> BuildSpec:
+    """A job that makes the table alone. Its key is the table's. `targets` is called only for native calibration."""
+    calibration = _calibration_spec(
+        request, model, selection, plugins, lambda: choose(targets(), request.options.target)
+    )
+    return BuildSpec(
+        key=calibration.key,
+        key_parts=calibration.key_parts,
+        **_about(request, model, plugins),
+        precision="int8",
+        target=None,
+        calibration=calibration,
+    )
+
+
+def resolve_analysis(
+    request: BuildRequest, model: ModelSummary, available: Sequence[AvailableTarget], plugins: PluginDigests
+) -> BuildSpec:
+    """A job that asks TensorRT about each node."""
+    parts = _named_graph(request, model, _NO_PLUGINS) | {
+        "version": ANALYSIS_VERSION,
+        "node_names": model.node_names,
+        "plugins": plugins.engine,
+        "target": choose(available, request.options.target).target.model_dump(),
+    }
+    about = _about(request, model, plugins)
+    return BuildSpec(
+        key=_key("analysis", parts), key_parts=parts, **about, precision="fp32", target=None, calibration=None
+    )
+
+
+def _about(request: BuildRequest, model: ModelSummary, plugins: PluginDigests) -> dict[str, Any]:
+    inputs = [(it.name, it.dtype, it.shape and len(it.shape)) for it in model.inputs]
+    return {
+        "graph_hash": model.graph_hash,
+        "tensor_names": model.tensor_names,
+        "node_names": model.node_names,
+        "structure": model.structure,
+        "interface": blake3(canonical_json(inputs)).hexdigest(),
+        "plugins": plugins.engine,
+        "folds": request.options.fold_constants,
+    }
+
+
+def _number_types(request: BuildRequest, model: ModelSummary) -> tuple[str, ...] | None:
+    return None if model.number_types is None else in_table_order([*model.number_types, *_requested_types(request)])
+
+
+def _requested_types(request: BuildRequest) -> list[str | None]:
+    builder = request.options.builder
+    formats = [*builder.input_formats.values(), *builder.output_formats.values()]
+    return [request.options.precision, *(IoFormat.parse(text).dtype for text in formats)]
+
+
+def _effective_builder_options(request: BuildRequest, model: ModelSummary, choice: Choice) -> BuilderOptions:
+    """Refuses what this TensorRT cannot honour, and drops what has no effect."""
+    builder = request.options.builder
+    wishes = {
+        Feature.BF16: request.options.precision == "bf16",
+        Feature.SPARSITY: builder.sparsity,
+        Feature.VERSION_COMPATIBLE: builder.version_compatible,
+        Feature.REFIT: builder.refit,
+        Feature.STRIP_WEIGHTS: builder.strip_weights,
+        Feature.WEIGHT_STREAMING: builder.weight_streaming,
+        Feature.DLA: builder.dla_core is not None,
+    }
+    for feature, is_wanted in wishes.items():
+        if is_wanted:
+            choice.require(feature)
+    if builder.dla_core is not None and builder.dla_core >= (cores := min(gpu.dla_cores for gpu in choice.gpus)):
+        raise InvalidOptionsError(
+            f"builder.dla_core is {builder.dla_core}, but {choice.gpus[0].name} has {cores} DLA cores, which count "
+            "from 0. Leave the option out, or use a service on a Jetson AGX Orin."
+        )
+    dtypes = {tensor.name: tensor.dtype for tensor in model.inputs}
+    inputs = resolve_formats(builder.input_formats, dtypes, "builder.input_formats")
+    # Only the worker knows the outputs. A plain one matters only as an exception from the format of all others.
+    outputs = builder.output_formats
+    if outputs.get(EVERY_TENSOR, LINEAR) == LINEAR:
+        outputs = {name: text for name, text in outputs.items() if text != LINEAR}
+    effective = {
+        "gpu_fallback": builder.gpu_fallback and builder.dla_core is not None,
+        "input_formats": {name: str(it) for name, it in inputs.items()},
+        "output_formats": outputs,
+    }
+    return builder.model_copy(update=effective)
+
+
+def _lowered_precision(request: BuildRequest, model: ModelSummary) -> Literal["fp16", "bf16", "int8"] | None:
+    """What trtcache itself lowers the model to. A model's own Q/DQ nodes are INT8 already."""
+    options = request.options
+    if options.precision == "int8" and model.has_int8_qdq:
+        return None if options.remainder == "fp32" else options.remainder
+    return None if options.precision == "fp32" else options.precision
+
+
+def _calibration_spec(
+    request: BuildRequest,
+    model: ModelSummary,
+    selection: Selection,
+    plugins: PluginDigests,
+    choice: Callable[[], Choice],
+) -> CalibrationSpec:
+    options = request.options.calibration
+    graph = _named_graph(request, model, plugins)
+    statistics = native = None
+    recipe: dict[str, Any]
+    if model.has_int8_qdq:
+        recipe = {"method": SCALES_FROM_MODEL}
+    elif selection.table:
+        recipe = {"method": SCALES_SUPPLIED, "scales": selection.table.scales}
+    elif feed := _feed("calibration_data", request, model):
+        recipe = {"method": options.method} | feed.key_parts()
+        if options.method == NATIVE:
+            (chosen := choice()).require(Feature.NATIVE_CALIBRATION)
+            native, recipe["calibrator"] = feed, chosen.only_source().own().model_dump()
+            recipe |= {"plugins": plugins.engine} if plugins.engine else {}
+        else:
+            statistics = _statistics_spec(feed, graph)
+        if options.method == "percentile" and options.percentile != CalibrationOptions().percentile:
+            recipe["percentile"] = options.percentile
+    else:
+        raise CalibrationRequiredError(
+            "INT8 needs scales, and this model has no INT8 Q/DQ nodes. Send calibration_data (a .npy, a .npz by "
+            "input name, or a zip of those or of images) or a calibration_table. Scales are never invented."
+        )
+    parts = graph | recipe
+    return CalibrationSpec(
+        key=_key("calibration", parts),
+        key_parts=parts,
+        method=recipe["method"],
+        percentile=options.percentile,
+        statistics=statistics,
+        native=native,
+    )
+
+
+def _statistics_spec(feed: DataSpec, graph: dict[str, Any]) -> StatisticsSpec:
+    return StatisticsSpec(key=_key("statistics", graph | feed.key_parts()), feed=feed)
+
+
+def _named_graph(request: BuildRequest, model: ModelSummary, plugins: PluginDigests) -> dict[str, Any]:
+    """The graph as ONNX Runtime runs it."""
+    parts = {"graph_hash": model.graph_hash, "tensor_names": model.tensor_names, "version": CALIBRATION_VERSION}
+    if request.options.fold_constants:
+        parts["fold_constants"] = FOLDING_VERSION
+    if plugins.calibration:
+        parts["operator_libraries"] = plugins.calibration
+    return parts
+
+
+def _lowering_spec(
+    request: BuildRequest, model: ModelSummary, selection: Selection, plugins: PluginDigests
+) -> LoweringSpec | None:
+    if (precision := _lowered_precision(request, model)) is None:
+        return None
+    remainder = request.options.remainder if precision == "int8" else "fp32"
+    calibration, validation = _feed("calibration_data", request, model), _feed("validation_data", request, model)
+    seen = calibration or validation
+    needs_ranges = "fp16" in (precision, remainder)  # BF16 has the range of FP32
+    return LoweringSpec(
+        precision=precision,
+        remainder=remainder,
+        ranges=_statistics_spec(seen, _named_graph(request, model, plugins)) if seen and needs_ranges else None,
+        check=validation or calibration,
+        limits=request.options.accuracy,
+        keep_float=list(selection.keep_float_names),
+    )
+
+
+def _lowering_parts(lowering: LoweringSpec, selection: Selection) -> dict[str, Any]:
+    parts: dict[str, Any] = {"version": LOWERING_VERSION}
+    if lowering.remainder != "fp32":
+        parts["remainder"] = lowering.remainder
+    if selection.keep_float:
+        parts["keep_float"] = list(selection.keep_float)
+    if lowering.ranges:
+        parts["ranges"] = lowering.ranges.feed.key_parts()
+    if lowering.check:
+        parts["accuracy"] = lowering.check.key_parts() | lowering.limits.model_dump(exclude_defaults=True)
+    return parts
+
+
+def _feed(
+    role: Literal["calibration_data", "validation_data"], request: BuildRequest, model: ModelSummary
+) -> DataSpec | None:
+    if (data := getattr(request, role)) is None:
+        return None
+    options = request.options.calibration
+    has_dynamic_batch = any(it.shape is None or (it.shape and not isinstance(it.shape[0], int)) for it in model.inputs)
+    batch_size = options.batch_size if has_dynamic_batch else 1
+    return DataSpec(role=role, data=data, batch_size=batch_size, preprocess=options.preprocess)
+
+
+def _key(kind: str, parts: dict[str, Any]) -> str:
+    return blake3(canonical_json({f"trtcache-{kind}-key": parts})).hexdigest()

@@ -1,0 +1,8 @@
+"""Decoding the text files that users write."""
+
+import json
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    return data.decode(json.detect_encoding(data), errors)

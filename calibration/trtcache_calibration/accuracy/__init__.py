@@ -1,0 +1,1 @@
+"""Comparing a converted model's outputs with the original's."""

@@ -1,0 +1,1 @@
+"""Collecting activation statistics, and computing scales from them."""

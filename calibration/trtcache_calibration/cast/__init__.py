@@ -1,0 +1,1 @@
+"""Converting a model to FP16 or BF16."""

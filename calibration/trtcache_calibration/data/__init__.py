@@ -1,0 +1,1 @@
+"""Reading calibration and validation samples from arrays, images and archives."""

@@ -1,0 +1,112 @@
+"""Computes ahead of time what a model computes from constants and fixed shapes alone.
+
+ONNX infers the shapes and ONNX Runtime computes the values. Nothing is rewritten: a node stays as it is, or goes.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from trtcache.graph.skeleton import INLINE_BYTES
+from trtcache_calibration.graph.constants import read_constant
+from trtcache_calibration.graph.facts import PLAIN_TYPES, Fact, Facts
+from trtcache_calibration.graph.inference import SELECTORS, Inference
+from trtcache_calibration.graph.single_nodes import SingleNodes, anonymous, is_computable
+
+# In elements.
+MAX_NEW_TENSOR = 1 << 18  # of a result that is larger than its operands
+MAX_GROWTH = 1 << 26  # of all the weights together
+MAX_OPERANDS = 1 << 28  # of one node; they and its results are in memory at once
+
+_MAX_PASSES = 8
+
+
+def fold_constants(model: ir.Model, weights_dir: Path, scratch: Path) -> ir.Model:
+    """A folded copy of `model`, with the same inputs and outputs, and the same names for all that is left.
+
+    Large results go into `scratch`, a folder inside `weights_dir`: keep it until the engine is built.
+    """
+    folded = model.clone()
+    inference = Inference(folded, use_declared=False)
+    folder = _Folder(inference.nodes, weights_dir, scratch)
+    # A small result of large operands, such as a row of a table, can settle shapes that were open before.
+    for _ in range(_MAX_PASSES):
+        if not folder.fold(folded, inference.run()):
+            break
+    RemoveUnusedNodesPass()(folded)
+    for graph in folded.graphs():
+        for name, value in list(graph.initializers.items()):
+            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+                del graph.initializers[name]
+    return folded
+
+
+class _Folder:
+    def __init__(self, nodes: SingleNodes, weights_dir: Path, scratch: Path) -> None:
+        self._nodes = nodes
+        self._weights_dir = weights_dir
+        self._file = scratch / "folded.data"
+        self._growth = 0
+
+    def fold(self, model: ir.Model, facts: Facts) -> bool:
+        """Returns whether it came upon values that inference did not have."""
+        learned = False
+        for node in list(model.graph.all_nodes()):
+            values = [value for value in node.outputs if value.name]
+            # TensorRT wants a layer behind each output.
+            if not is_computable(node) or any(value.is_graph_output() for value in values):
+                continue
+            results = [facts[value] for value in values]
+            if all(fact.data is not None for fact in results):
+                self._replace(node, values, [fact.array() for fact in results])
+            elif arrays := self._compute(node, results):
+                learned |= any(Fact.of_array(array) != fact for array, fact in zip(arrays, results, strict=True))
+                self._replace(node, values, arrays)
+        return learned
+
+    def _compute(self, node: ir.Node, results: list[Fact]) -> list[NDArray[Any]] | None:
+        operands = {value: value.const_value for value in node.inputs if value is not None}
+        sizes = {value: it.size for value, it in operands.items() if it is not None and it.dtype in PLAIN_TYPES}
+        if len(sizes) < len(operands) or any(fact.dtype not in PLAIN_TYPES for fact in results):
+            return None
+        read = sum(sizes.values())
+        volumes = [fact.volume for fact in results]
+        is_bounded = node.op_type in SELECTORS or None not in volumes
+        freed = sum(size for value, size in sizes.items() if len(value.consumers()) == 1)
+        if not is_bounded or read > MAX_OPERANDS or not self._has_room(sum(filter(None, volumes)), read, freed):
+            return None
+        arrays = self._nodes.compute(anonymous(node), [read_constant(value) for value in node.inputs])
+        if arrays is None or not self._has_room(made := sum(array.size for array in arrays), read, freed):
+            return None
+        self._growth += made - freed
+        return arrays
+
+    def _has_room(self, made: int, read: int, freed: int) -> bool:
+        return made <= max(read, MAX_NEW_TENSOR) and self._growth + made - freed <= MAX_GROWTH
+
+    def _replace(self, node: ir.Node, values: list[ir.Value], arrays: list[NDArray[Any]]) -> None:
+        graph = node.graph
+        assert graph is not None
+        for value, array in zip(values, arrays, strict=True):
+            tensor = self._tensor(array, value.name or "")
+            constant = ir.Value(name=value.name, const_value=tensor)
+            value.replace_all_uses_with(constant)
+            graph.register_initializer(constant)
+        graph.remove(node, safe=True)
+
+    def _tensor(self, array: NDArray[Any], name: str) -> ir.TensorProtocol:
+        if array.nbytes <= INLINE_BYTES:
+            return ir.Tensor(array, name=name)
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        with self._file.open("ab") as file:
+            file.write(bytes(-file.tell() % 64))
+            offset = file.tell()
+            array.tofile(file)
+        location = self._file.resolve().relative_to(self._weights_dir.resolve()).as_posix()
+        dtype, shape = ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)
+        return ir.ExternalTensor(
+            location, offset, array.nbytes, dtype, shape=shape, name=name, base_dir=self._weights_dir
+        )

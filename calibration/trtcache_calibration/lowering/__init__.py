@@ -1,0 +1,1 @@
+"""Converting a model to lower precision, step by step: convert, check, repair."""

@@ -1,0 +1,1 @@
+"""Quantizing a model by inserting Q/DQ nodes."""

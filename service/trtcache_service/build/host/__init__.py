@@ -1,0 +1,1 @@
+"""Finding the TensorRT and the GPUs of this machine."""

@@ -1,0 +1,1 @@
+"""The engine info: an engine's layers, inputs and outputs."""

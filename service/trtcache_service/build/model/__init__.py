@@ -1,0 +1,1 @@
+"""Loading the ONNX model of a job, and writing it out again."""

@@ -1,0 +1,1 @@
+"""Starting build processes, and controlling their environment and memory."""

@@ -1,0 +1,109 @@
+"""`trtcache alias`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from trtcache_service.cli import common
+from trtcache_service.cli.connection import CacheLocation, whole_key
+from trtcache_service.cli.flags.groups import with_flag_groups
+
+if TYPE_CHECKING:
+    from trtcache.aliases import Alias, Revision
+    from trtcache.client.routes import Expected
+
+app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Movable names, each for one engine for each target.")
+
+_Name = Annotated[str, Argument(help="NAME or NAME:TAG, such as detector:prod.")]
+_IfMatch = Annotated[int | None, Option(min=0, help="Only if the alias is at this revision; 0: if there is none.")]
+
+
+@app.command("set")
+@with_flag_groups
+def set_alias(
+    *,
+    name: _Name,
+    keys: Annotated[list[str], Argument(help="One for each target. Their first digits will do.")],
+    if_match: _IfMatch = None,
+    as_json: common.AsJson = False,
+    location: CacheLocation,
+) -> None:
+    """Point an alias at these engines, and at no others."""
+    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        alias = cache.set_alias(name, [whole_key(cache, key) for key in keys], expected=_expected(if_match))
+    _print(alias, as_json=as_json)
+
+
+@app.command()
+@with_flag_groups
+def show(*, name: _Name, as_json: common.AsJson = False, location: CacheLocation) -> None:
+    """Show an alias's revision and engines."""
+    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        _print(cache.alias(name), as_json=as_json)
+
+
+@app.command()
+@with_flag_groups
+def history(*, name: _Name, as_json: common.AsJson = False, location: CacheLocation) -> None:
+    """Show every revision of an alias, newest first."""
+    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        _print(cache.alias(name), as_json=as_json, with_history=True)
+
+
+@app.command("list")
+@with_flag_groups
+def list_aliases(*, as_json: common.AsJson = False, location: CacheLocation) -> None:
+    """List all aliases."""
+    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        aliases = cache.aliases()
+    if as_json:
+        print(json.dumps({"items": [alias.model_dump(mode="json") for alias in aliases]}, indent=2))
+    else:
+        _print_table([(alias.name, alias) for alias in aliases])
+
+
+@app.command()
+@with_flag_groups
+def rollback(
+    *,
+    name: _Name,
+    to: Annotated[int | None, Option(min=1, max=10**18, help="A revision. Default: the one before.")] = None,
+    if_match: _IfMatch = None,
+    as_json: common.AsJson = False,
+    location: CacheLocation,
+) -> None:
+    """Make a new revision with the engines of an earlier one."""
+    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        _print(cache.roll_back_alias(name, to, expected=_expected(if_match)), as_json=as_json)
+
+
+@app.command()
+@with_flag_groups
+def delete(*, name: _Name, if_match: _IfMatch = None, as_json: common.AsJson = False, location: CacheLocation) -> None:
+    """Delete an alias. Its engines stay, and a rollback brings it back."""
+    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        cache.delete_alias(name, expected=_expected(if_match))
+    if as_json:
+        print(json.dumps({"name": name.strip().lower(), "deleted": True}))
+
+
+def _expected(revision: int | None) -> "Expected":
+    return "absent" if revision == 0 else revision
+
+
+def _print(alias: "Alias", *, as_json: bool, with_history: bool = False) -> None:
+    if as_json:
+        print(alias.model_dump_json(indent=2))
+    else:
+        _print_table([(alias.name, revision) for revision in [alias, *alias.history * with_history]])
+
+
+def _print_table(revisions: list[tuple[str, "Revision"]]) -> None:
+    rows = [
+        [name, str(it.revision), f"{it.updated_at.astimezone():%Y-%m-%d %H:%M}", *cells]
+        for name, it in revisions
+        for cells in [(engine.key[:12], engine.describe()) for engine in it.engines]
+        or [("damaged" if it.damaged else "deleted", "")]
+    ]
+    common.print_table(["ALIAS", "REVISION", "UPDATED", "KEY", "TARGET"], rows)

@@ -1,0 +1,128 @@
+"""`trtcache info`."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from trtcache.capabilities import title
+from trtcache.client.files import existing_file, file_sha256
+from trtcache.errors import NotFoundError, UnavailableError
+from trtcache_service.cli import common
+from trtcache_service.cli.connection import CacheLocation, Connection, whole_key
+from trtcache_service.cli.flags.groups import with_flag_groups
+
+if TYPE_CHECKING:
+    from trtcache.record import Record
+
+_Rows = list[list[str]]
+
+
+@with_flag_groups
+def info(
+    *,
+    engine: Annotated[str, Argument(metavar="KEY|FILE", help="A key or its first digits, or any TensorRT plan.")],
+    layers: Annotated[bool, Option("--layers", help="Also list the layers.")] = False,
+    as_json: common.AsJson = False,
+    location: CacheLocation,
+) -> None:
+    """Describe an engine. Of a file, read the version in its header, and find its record by its digest."""
+    found: dict[str, Any] = {"file": None, "record": None, "info": None}
+    record = None
+    with common.reported_failures(as_json=as_json):
+        if re.fullmatch(r"[0-9a-fA-F]{4,64}", engine.strip()) and not os.path.isfile(engine):  # noqa: PTH113
+            with location.open(must_exist=True) as cache:
+                record = cache.record(whole_key(cache, engine))
+                found["info"] = _info_of(cache, record)
+        else:
+            found["file"] = file = _read_file(existing_file(Path(engine), "The engine"))
+            try:
+                with replace(location, retry_for=location.retry_for or 0).open() as cache:
+                    record = next(cache.engines(sha256=file["sha256"]), None)
+                    found["info"] = record and _info_of(cache, record)
+            except UnavailableError as error:  # the header is worth having all the same
+                file["warnings"].append(f"Its record could not be looked for. {error.detail}")
+    file = found["file"]
+    common.print_warnings([*(file["warnings"] if file else []), *(record.warnings if record else [])])
+    if as_json:
+        print(json.dumps(found | {"record": record and record.model_dump(mode="json")}, indent=2))
+        return
+    rows = _file_rows(file) if file else []
+    rows += _record_rows(record) if record else [["record", f"none found in {location.name}"]]
+    first, *rest = rows + (list(_info_rows(found["info"])) if found["info"] else [])
+    common.print_table(first, rest)
+    if layers and found["info"]:
+        print()
+        common.print_table(["TYPE", "OUTPUT", "LAYER"], list(map(_layer_row, found["info"]["Layers"])))
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    from trtcache.plan_header import read_plan_header
+
+    header = read_plan_header(path).model_dump()
+    return {"path": str(path), "size": path.stat().st_size, "sha256": file_sha256(path)} | header
+
+
+def _info_of(cache: Connection, record: "Record") -> dict[str, Any] | None:
+    with suppress(NotFoundError):
+        return cache.info(record.key) if "info" in record.links else None
+    return None
+
+
+def _file_rows(file: dict[str, Any]) -> _Rows:
+    built_by = title(file["backend"], file["version"]) if file["version"] else "TensorRT, before 10"
+    size = common.format_size(file["size"])
+    return [["file", f"{file['path']}, {size}"], ["sha256", file["sha256"]], ["header", built_by]]
+
+
+def _record_rows(record: "Record") -> _Rows:
+    target, engine, table, accuracy = record.target, record.engine, record.calibration, record.accuracy
+    hardware = [target.gpu, target.hardware_compatibility, *target.compute_capability]
+    rows = {
+        "key": record.key,
+        "status": record.status + ", pinned" * record.pinned + ", not kept" * bool(engine and not engine.kept),
+        "error": record.error and f"{record.error.code}: {record.error.detail}",
+        "target": ", ".join(filter(None, [title(target.backend, target.version), target.platform, *hardware])),
+        "precision": record.precision,
+        "needs": record.min_compute_capability and f"compute capability {record.min_compute_capability} or higher",
+        "engine": engine and f"{common.format_size(engine.size)}, sha256 {engine.sha256}",
+        "graph hash": record.graph_hash,
+        "created": record.created_at and f"{record.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
+        "build time": record.build_seconds and f"{record.build_seconds:.1f} s",
+        "calibration": table and f"{table.method}, {table.tensors} tensors, key {table.key[:12]}",
+        "accuracy": accuracy
+        and accuracy.cosine is not None
+        and f"cosine {accuracy.cosine:.4f}, on {accuracy.measured_on}",
+        "kept float": accuracy and ", ".join(accuracy.kept_float),
+        "missed": record.miss and record.miss.summary,
+        "labels": " ".join(f"{name}={value}" for name, value in record.labels.items()),
+    }
+    rows |= {f"part {it.index}": f"{it.kind}, {it.node_count} nodes {it.key or ''}" for it in record.parts or []}
+    return [[name, str(value)] for name, value in rows.items() if value]
+
+
+def _info_rows(info: dict[str, Any]) -> Iterator[list[str]]:
+    for tensor in info["I/O Tensors"]:
+        ranges = [it for it in tensor.get("ProfileInfo", []) if it.get("MinShape") != it.get("MaxShape")]
+        profiles = "".join(f", {_shape(it['MinShape'])} to {_shape(it['MaxShape'])}" for it in ranges)
+        yield [
+            tensor["IOMode"].lower(),
+            f"{tensor['Name']}: {tensor['DataType']} {_shape(tensor['Dimensions'])}{profiles}",
+        ]
+    counts = ", ".join(f"{count} {kind}" for kind, count in info["trtcache"]["layers_by_precision"].items())
+    yield ["layers", f"{len(info['Layers'])}: {counts}"]
+
+
+def _layer_row(layer: dict[str, Any]) -> list[str]:
+    formats = (it.get("Format/Datatype") or it.get("Datatype", "") for it in layer.get("Outputs", []))
+    return [layer.get("LayerType", ""), ", ".join(dict.fromkeys(formats)), layer["Name"]]
+
+
+def _shape(dims: list[int]) -> str:
+    return "x".join("?" if size < 0 else str(size) for size in dims) or "scalar"

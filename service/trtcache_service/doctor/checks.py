@@ -1,0 +1,154 @@
+"""What `trtcache doctor` looks at. A new check is a function in `CHECKS`."""
+
+import platform
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, Literal
+
+from trtcache.capabilities import RTX, Feature, rtx_engine_runs_on, title
+from trtcache.errors import TrtcacheError, UnavailableError, listed
+from trtcache.store.layout import Layout
+from trtcache_service.build.host.survey import Survey
+from trtcache_service.build.host.targets import Host, available_targets
+from trtcache_service.settings import Settings
+
+_PACKAGES = ("trtcache", "onnx", "onnxruntime", "numpy", "pycuda")
+_LITTLE_SPACE = 5 * 10**9
+_INNER_FEATURES = {Feature.STREAM_WRITER, Feature.CHOSEN_CAPABILITIES, Feature.STANDARD_PLUGINS, Feature.TIMING_CACHE}
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "note", "problem"]  # a problem stops builds; a note does not
+    detail: str  # with the remedy, where something is wrong
+
+
+class Patient:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.survey: Survey | None = None
+        self.survey_fault = ""
+        try:
+            self.survey = Host(settings.backend, settings.gpus).survey()
+        except UnavailableError as error:
+            self.survey_fault = error.detail
+
+
+def check_versions(patient: Patient) -> Iterator[Finding]:
+    found = [f"Python {platform.python_version()}"]
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            found.append(f"{package} {version(package)}")
+    yield Finding("versions", "ok", listed(found))
+
+
+def check_tensorrt(patient: Patient) -> Iterator[Finding]:
+    survey = patient.survey
+    if survey is None or survey.tensorrt_fault or survey.version is None:
+        yield Finding("TensorRT", "problem", (survey and survey.tensorrt_fault) or patient.survey_fault)
+        return
+    cuda = f" for CUDA {survey.cuda}" if survey.cuda else ""
+    yield Finding("TensorRT", "ok", f"{title(survey.backend, survey.version)}{cuda}, from {survey.library}")
+    if survey.backend == RTX:
+        yield Finding(
+            "backend",
+            "note",
+            "These engines load only in the same release of TensorRT-RTX. For classic TensorRT or Triton, run "
+            "`pip install tensorrt pycuda` on a machine with the GPU, and leave TRTCACHE_BACKEND unset.",
+        )
+
+
+def check_gpus(patient: Patient) -> Iterator[Finding]:
+    if (survey := patient.survey) is None:
+        return
+    release = _driver_release()
+    if facts := [*filter(None, [release, survey.driver_cuda and f"runs CUDA up to {survey.driver_cuda}"])]:
+        yield Finding("driver", "ok", listed(facts))
+    if survey.gpu_fault and survey.needs_gpu:
+        remedy = "" if survey.backend == RTX else " TRTCACHE_BACKEND=tensorrt-rtx needs no GPU, but is another runtime."
+        yield Finding("GPU", "problem", survey.gpu_fault + remedy)
+    elif survey.gpu_fault:
+        yield Finding("GPU", "note", f"None is used, so engines are built but not loaded or run. {survey.gpu_fault}")
+    for gpu in [] if survey.gpu_fault else survey.gpus:
+        detail = f"{gpu.name}, compute capability {gpu.compute_capability}, {gpu.sm_count} SMs, {gpu.memory_mib:,} MiB"
+        detail += f", {gpu.dla_cores} DLA cores" if gpu.dla_cores else ""
+        if gpu not in survey.usable_gpus():
+            yield Finding(f"GPU {gpu.index}", "note", f"{detail}. It is too old for this TensorRT, and is not used.")
+        elif survey.backend == RTX and not rtx_engine_runs_on([], gpu.compute_capability):
+            yield Finding(f"GPU {gpu.index}", "note", f"{detail}. TensorRT-RTX's default engine does not run on it.")
+        else:
+            yield Finding(f"GPU {gpu.index}", "ok", detail)
+
+
+def check_options(patient: Patient) -> Iterator[Finding]:
+    if patient.survey is None or patient.survey.fault:
+        return
+    for target in available_targets(patient.survey):
+        has_dla = any(gpu.dla_cores for gpu in target.devices)
+        lacking = [
+            feature.value
+            for feature in Feature
+            if feature not in _INNER_FEATURES and not (has_dla if feature is Feature.DLA else target.has(feature))
+        ]
+        yield Finding("options", "ok", f"{target.gpu or target.backend} has all but {listed(lacking)}")
+
+
+def check_cache_dir(patient: Patient) -> Iterator[Finding]:
+    folder = patient.settings.cache_dir
+    try:
+        Layout(folder).create()
+    except UnavailableError as error:
+        yield Finding("cache directory", "problem", error.detail)
+        return
+    free = shutil.disk_usage(folder).free
+    detail = f"{folder} can be written, with {free / 10**9:,.1f} GB free"
+    if free < _LITTLE_SPACE:
+        yield Finding("cache directory", "note", f"{detail}. Free some space, or choose another with --cache-dir.")
+    else:
+        yield Finding("cache directory", "ok", detail)
+
+
+def check_plugins(patient: Patient) -> Iterator[Finding]:
+    from trtcache_service.build.plugins.catalogue import Catalogue
+
+    if (folder := patient.settings.plugin_dir) is None or patient.survey is None or patient.survey.fault:
+        return
+    try:
+        items = Catalogue(folder).items(available_targets(patient.survey)[0].own())
+    except TrtcacheError as error:
+        yield Finding("plugins", "problem", error.detail)
+        return
+    if not items:
+        yield Finding("plugins", "note", f"{folder} holds no plugins. `trtcache plugin build` makes one.")
+    yield from (plugin_finding(item.model_dump()) for item in items)
+
+
+def plugin_finding(item: dict[str, Any]) -> Finding:
+    if item["problems"]:
+        return Finding(f"plugin {item['name']}", "problem", " ".join(item["problems"]))
+    gives = [operator["name"] for operator in item["operators"]] + ["operators for ONNX Runtime"] * item["onnxruntime"]
+    return Finding(f"plugin {item['name']}", "ok", f"It gives {listed(gives)}")
+
+
+def _driver_release() -> str | None:
+    try:
+        match = re.search(r"\b\d{3}\.\d+(?:\.\d+)?", Path("/proc/driver/nvidia/version").read_text())
+    except OSError:
+        return None
+    return match[0] if match else None
+
+
+CHECKS: list[Callable[[Patient], Iterator[Finding]]] = [
+    check_versions,
+    check_tensorrt,
+    check_gpus,
+    check_options,
+    check_cache_dir,
+    check_plugins,
+]

@@ -1,0 +1,1 @@
+"""Packing an engine for Triton or ONNX Runtime."""

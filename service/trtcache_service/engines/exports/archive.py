@@ -1,0 +1,116 @@
+"""An engine packed for a runtime, as a tar that is made while it is read."""
+
+import os
+import re
+import tarfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import PurePosixPath
+from typing import Literal, Self
+
+from trtcache.errors import InvalidOptionsError, UnavailableError
+from trtcache.store.store import Store
+from trtcache_service.engines.exports.engine_description import EngineDescription
+from trtcache_service.engines.files import Files, OpenFile, unknown_key
+
+ExportFormat = Literal["triton", "ort"]
+
+DEFAULT_NAME = "model"
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+_CHUNK_BYTES = 1 << 20
+
+
+class Export:
+    """A tar of small files and then the engine. The taker closes it."""
+
+    def __init__(self, name: str, files: Mapping[str, bytes], engine_path: str, engine: OpenFile, mtime: int) -> None:
+        self.name = name
+        self._engine = engine
+        size = engine.status.st_size
+        folders = sorted({str(it) for path in (*files, engine_path) for it in PurePosixPath(path).parents} - {"."})
+        self._head = b"".join(
+            [
+                *(_header(folder, None, mtime) for folder in folders),
+                *(_header(path, len(data), mtime) + data + _padding(len(data)) for path, data in files.items()),
+                _header(engine_path, size, mtime),
+            ]
+        )
+        self._tail = _padding(size) + bytes(2 * tarfile.BLOCKSIZE)
+        self.size = len(self._head) + size + len(self._tail)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._engine.file.close()
+
+    def chunks(self) -> Iterator[bytes]:
+        yield self._head
+        descriptor, verified = self._engine.file.fileno(), self._engine.status
+        for start in range(0, verified.st_size, _CHUNK_BYTES):
+            chunk = os.pread(descriptor, _CHUNK_BYTES, start)
+            now = os.fstat(descriptor)
+            if (now.st_size, now.st_mtime_ns) != (verified.st_size, verified.st_mtime_ns):
+                raise UnavailableError(f"{self._engine.name} was changed on the disk during the export. Ask again.")
+            yield chunk
+        yield self._tail
+
+
+class Exports:
+    def __init__(self, store: Store, files: Files) -> None:
+        self._store = store
+        self._files = files
+
+    def open(self, key: str, form: str, name: str | None = None, *, batching: bool = True) -> Export:
+        """Every refusal comes from here, before a byte is read. `batching` is Triton's."""
+        name = DEFAULT_NAME if name is None else name
+        if (form := form.strip().lower()) not in ("triton", "ort"):
+            raise InvalidOptionsError(f"There is no export format {form!r:.80}. Give triton or ort.")
+        if not _NAME.fullmatch(name):
+            raise InvalidOptionsError(
+                f"The name {name!r:.200} cannot name a file. Give up to 128 letters, digits and `_.-`, and begin with "
+                "neither `.` nor `-`."
+            )
+        with ExitStack() as stack:
+            engine = self._files.engine(key)
+            stack.enter_context(engine.file)
+            if (manifest := self._store.entries.manifest(key)) is None:
+                raise unknown_key(key)
+            spec, info = manifest.spec, self._files.layers(manifest)
+            subject = EngineDescription.of(
+                key, spec.engine_target, spec.builder, info, embeds_plugins=spec.embeds_plugins
+            )
+            if form == "triton":
+                from trtcache_service.engines.exports.triton import triton_config
+
+                engine_path = f"{name}/1/model.plan"
+                files = {f"{name}/config.pbtxt": triton_config(subject, name, batching=batching).encode()}
+            else:
+                from trtcache_service.engines.exports.ort import context_model, context_notes
+
+                engine_path = engine.name
+                # Not <name>.onnx, which would be unpacked over the model that the engine was built from.
+                files = {f"{name}_ctx.onnx": context_model(subject, name, engine_path)}
+                if notes := context_notes(subject):  # Few tools show the doc_string, which has them too.
+                    files[f"{name}_ctx.txt"] = "".join(f"{note}\n" for note in notes).encode()
+            export = Export(f"{name}-{form}.tar", files, engine_path, engine, int(manifest.created_at.timestamp()))
+            stack.pop_all()
+        return export
+
+
+def _header(path: str, size: int | None, mtime: int) -> bytes:
+    """With no size, that of a folder. The PAX form has room for long names and for files over 8 GiB."""
+    member = tarfile.TarInfo(path)
+    member.mtime = mtime
+    member.type, member.mode, member.size = (
+        (tarfile.DIRTYPE, 0o755, 0) if size is None else (tarfile.REGTYPE, 0o644, size)
+    )
+    return member.tobuf(tarfile.PAX_FORMAT)
+
+
+def _padding(size: int) -> bytes:
+    return bytes(-size % tarfile.BLOCKSIZE)

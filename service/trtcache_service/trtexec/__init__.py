@@ -1,0 +1,1 @@
+"""Translating a trtexec command line into build options."""

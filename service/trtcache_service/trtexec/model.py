@@ -1,0 +1,50 @@
+"""What trtexec's flags need to know of the model. Most lines need nothing, and then it is not opened."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from trtcache.graph.summary import InputSpec
+
+if TYPE_CHECKING:
+    from trtcache.graph.model import Model
+
+
+class ModelFacts:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @cached_property
+    def _model(self) -> "Model":
+        from trtcache_service.cli.sources import open_source
+
+        return open_source(self._name).model
+
+    @cached_property
+    def inputs(self) -> tuple[InputSpec, ...]:
+        from trtcache.graph.checks import check_interface
+        from trtcache.graph.inputs import input_specs
+
+        check_interface(self._model)
+        return input_specs(self._model)
+
+    @property
+    def output_names(self) -> list[str]:
+        return self._model.main.graph.outputs
+
+    @cached_property
+    def node_names(self) -> list[str]:
+        """Of those that compute something towards an output."""
+        graphs = (graph for body in self._model.bodies for graph in body.graph.walk())
+        return list(dict.fromkeys(node.proto.name for graph in graphs for node in graph.nodes if node.proto.name))
+
+    @cached_property
+    def written_node_names(self) -> set[str]:
+        """With the constants and the dead ones."""
+        return {node.name for node in self._model.proto.graph.node}.union(self.node_names)
+
+    def has_weights_of(self, type_prefix: str) -> bool:
+        """Takes the start of ONNX's name for a type, such as FLOAT8."""
+        from onnx import TensorProto
+
+        types = {number for name, number in TensorProto.DataType.items() if name.startswith(type_prefix)}
+        return any(tensor.data_type in types for tensor in self._model.tensors())

@@ -1,0 +1,121 @@
+"""From a trtexec command line to the options of a request, and from the request's errors back to the flags."""
+
+import re
+from fractions import Fraction
+from pathlib import Path
+
+from trtcache.errors import CalibrationRequiredError, InvalidOptionsError, ProfileRequiredError, TrtcacheError, listed
+from trtcache.target import WINDOWS
+from trtcache_service.trtexec.line import Line, named_values, refusal
+from trtcache_service.trtexec.model import ModelFacts
+from trtcache_service.trtexec.precision import set_precision
+from trtcache_service.trtexec.shapes import set_profiles, shape_flags
+
+_SWITCHES = {
+    "builder.version_compatible": ("--versionCompatible", "--vc"),
+    "builder.refit": ("--refit", "--stripAllWeights"),
+    "builder.strip_weights": ("--stripWeights", "--weightless", "--stripAllWeights"),
+    "builder.weight_streaming": ("--allowWeightStreaming",),
+    "builder.gpu_fallback": ("--allowGPUFallback",),
+}
+_NUMBERS = {"builder.optimization_level": "--builderOptimizationLevel", "builder.dla_core": "--useDLACore"}
+_LEVELS = {"none": "none", "ampere+": "ampere_plus", "sameComputeCapability": "same_compute_capability"}
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?) ?(?:(b)|([kmg])(?:i?b)?)?")
+_UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def translate(line: Line, model: ModelFacts) -> Path | None:
+    """Fills in the line's options and notes. Returns the calibration table, where one is to be used."""
+    set_profiles(line, model)
+    _set_builder(line)
+    _set_workspace(line)
+    _set_target(line)
+    _set_formats(line, model)
+    return set_precision(line, model)
+
+
+def _set_builder(line: Line) -> None:
+    for option, flags in _SWITCHES.items():
+        if flag := line.first_of(*flags):
+            line.set(option, True, flag)
+    for option, flag in _NUMBERS.items():
+        if (number := line.number(flag)) not in (None, -1):  # -1 is trtexec's "not set"
+            line.set(option, number, flag)
+    if sparsity := line.choice("--sparsity", {word: word for word in ("disable", "enable", "force")}):
+        if sparsity == "force":
+            raise refusal("--sparsity=force", "it overwrites half of the weights with zeros. Give --sparsity=enable")
+        line.set("builder.sparsity", sparsity == "enable", "--sparsity")
+
+
+def _set_workspace(line: Line) -> None:
+    flag, size = "--workspace", line.value("--workspace")
+    pools = named_values("--memPoolSize", ",".join(line.values("--memPoolSize")), "workspace:4096")
+    for pool, text in pools.items():
+        if pool.lower() != "workspace":
+            raise refusal("--memPoolSize", f"trtcache limits the pool workspace alone. Leave {pool!r:.100} out")
+        flag, size = "--memPoolSize", text
+    if size is None:
+        return
+    if (match := _SIZE.fullmatch(size.strip().lower())) is None:
+        raise InvalidOptionsError(
+            f"{flag} has the size {size!r:.100}. Give MiB, or a number that ends in B, K, M or G."
+        )
+    mib, rest = divmod(Fraction(match[1]) * _UNITS[match[2] or match[3] or "m"], 1 << 20)
+    if rest:
+        line.notes.append(f"{flag} is rounded down to {mib} MiB.")
+    line.set("builder.workspace_mib", mib, flag)
+
+
+def _set_target(line: Line) -> None:
+    if level := line.choice("--hardwareCompatibilityLevel", _LEVELS):
+        line.set("target.hardware_compatibility", level, "--hardwareCompatibilityLevel")
+    if platform := line.choice("--runtimePlatform", {"SameAsBuild": None, "WindowsAMD64": WINDOWS}):
+        line.set("target.platform", platform, "--runtimePlatform")
+    if capabilities := line.value("--computeCapabilities"):
+        line.set("target.compute_capability", capabilities.split(","), "--computeCapabilities")
+    # No other engine has a lean runtime in it to leave out.
+    if line.first_of("--excludeLeanRuntime") and "builder.version_compatible" in line.options and not platform:
+        raise refusal("--excludeLeanRuntime", "a version-compatible engine for Linux always embeds it. Leave it out")
+
+
+def _set_formats(line: Line, model: ModelFacts) -> None:
+    for role in ("input", "output"):
+        if (text := line.value(flag := f"--{role}IOFormats")) is None:
+            continue
+        formats = [it.partition("+")[0] for it in text.split(",")]
+        if "+" in text:
+            line.notes.append(f"{flag} allows several layouts for a tensor. The first is used.")
+        names = ["*"]
+        if len(formats) > 1:
+            names = [spec.name for spec in model.inputs] if role == "input" else model.output_names
+        if len(formats) != len(names):
+            raise InvalidOptionsError(
+                f"{flag} has {len(formats)} formats, and the model's {role}s are {listed(map(repr, names))}. Give one "
+                "format for each, or one for all."
+            )
+        line.set(f"builder.{role}_formats", dict(zip(names, formats, strict=True)), flag)
+
+
+def in_trtexec_terms(error: TrtcacheError, line: Line) -> TrtcacheError:
+    """The same error, naming the flags behind the options that it speaks of."""
+    if isinstance(error, ProfileRequiredError) and "example" in error.extra:
+        lack = error.detail.partition(" Shapes are never guessed.")[0]
+        detail = (
+            f"{lack} trtexec would take 1 for such an axis; trtcache never guesses a shape. Put your own numbers in "
+            f"these flags: {shape_flags(error.extra['example']['profiles'][0])}"
+        )
+    elif isinstance(error, CalibrationRequiredError) and "precision" in line.origins:
+        detail = (
+            f"{line.origins['precision']} needs scales, and this model has no INT8 Q/DQ nodes. trtexec would invent "
+            "them, for an engine that can be timed but not used. Add --calib=TABLE or --calibration-data=SAMPLES, or "
+            "build with --fp16 alone."
+        )
+    else:
+        origins = [
+            f"{option} is {flag}"
+            for option, flag in line.origins.items()
+            if re.search(rf"\b{option.rpartition('.')[2].replace('_', '[_ ]')}\b", error.detail)
+        ]
+        detail = f"{error.detail} On this line, {listed(origins)}." if origins else error.detail
+    error.detail, error.args = detail, (detail,)
+    return error

@@ -1,0 +1,42 @@
+"""trtexec loads plugins by path, and a request names those that the cache's operator installed."""
+
+from collections.abc import Callable, Mapping
+
+from trtcache.client.files import file_sha256
+from trtcache.errors import PluginError, listed
+from trtcache_service.trtexec.line import Line, home_path, refusal
+
+_EMBED = "--setPluginsToSerialize"
+_FLAGS = ("--staticPlugins", "--dynamicPlugins", "--plugins", _EMBED)
+
+
+def set_plugins(line: Line, installed: Callable[[], Mapping[str, str | None]], place: str) -> None:
+    """`installed` gives the SHA-256 of each plugin by name, and `place` says where those are."""
+    if (first := line.first_of(*_FLAGS)) is None:
+        return
+    digests = installed()
+    names = {(flag, text): _match(line, flag, text, digests, place) for flag, text in line.given if flag in _FLAGS}
+    line.set("plugins", sorted(set(names.values())), first)
+    if embedded := {name for (flag, _), name in names.items() if flag == _EMBED}:
+        if others := set(names.values()) - embedded:
+            raise refusal(_EMBED, f"an engine embeds all of its plugins or none. Name {listed(sorted(others))} too")
+        line.set("embed_plugins", True, _EMBED)
+
+
+def _match(line: Line, flag: str, text: str, digests: Mapping[str, str | None], place: str) -> str:
+    path = home_path(text)
+    if not path.is_file():
+        if "/" not in text and text in digests:  # trtexec would leave such a name to the loader's search, too
+            line.notes.append(f"{flag} names {text!r}, which is no file here, so the one in {place} is used.")
+            return text
+        raise PluginError(f"{flag} names {text!r}, which is no file. Give its path, or a bare name from {place}.")
+    digest = file_sha256(path)
+    # Under another name too, as libscale.so is often a link to libscale.so.1.
+    if name := next((it for it in (path.name, *sorted(digests)) if digests.get(it) == digest), None):
+        return name
+    fault = (
+        f"the {path.name} in {place} has other bytes (SHA-256 {digests[path.name]}, not {digest})"
+        if path.name in digests
+        else f"{place} has {f'only {listed(sorted(digests))}' if digests else 'no plugins'}"
+    )
+    raise PluginError(f"{flag} names {text!r}, but {fault}. Plugins are loaded from there alone: install this file.")

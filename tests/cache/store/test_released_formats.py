@@ -1,0 +1,74 @@
+"""Directories that releases wrote. Never change one: a version that cannot open it needs a migration."""
+
+import hashlib
+import json
+import os
+import shutil
+from contextlib import closing
+
+import pytest
+
+from tests.support.paths import FIXTURES
+from tests.support.server import Server
+from trtcache.keys.resolve import resolve_build
+from trtcache.request import BuildRequest
+from trtcache.store.audit import audit
+from trtcache.store.store import Store
+from trtcache.target import AvailableTarget
+from trtcache_service.engines.intake import Intake
+
+_V1 = FIXTURES / "v1"
+_REQUESTS = json.loads((_V1 / "requests.json").read_text())
+
+
+@pytest.fixture
+def cache(tmp_path):
+    copy = shutil.copytree(_V1 / "directory", tmp_path / "cache")
+    for path in copy.rglob("*"):
+        os.utime(path)  # or an old checkout would be cleaned up as unused
+    return copy
+
+
+def test_every_file_of_v1_is_whole_and_each_request_keeps_its_key(cache):
+    (cache / "v1" / "index.sqlite").unlink()  # so that each model is hashed again
+    with closing(Store(cache)) as store:
+        store.open()
+        findings = list(audit(store, dry_run=True))
+        assert [finding for finding in findings if finding.fault] == []
+        kinds = {"engines", "calibration", "statistics", "models", "blobs", "jobs", "labels", "aliases"}
+        assert {finding.kind for finding in findings} == kinds
+        for stored in _REQUESTS:
+            request = BuildRequest.model_validate(stored["request"])
+            built_for = store.whole_entry(stored["key"]).spec.target.model_dump()
+            target = AvailableTarget(**built_for | {"compute_capability": ["8.9"]})
+            assert resolve_build(request, Intake(store, request, {}).summary, target).key == stored["key"]
+
+
+def test_a_server_serves_all_of_v1(cache):
+    plain, int8, _, parted = _REQUESTS
+    with Server(cache.parent) as server:
+        for stored in _REQUESTS[:3]:
+            assert hashlib.sha256(server.get(stored, "blob").content).hexdigest() == stored["engine"]["sha256"]
+        assert [server.get(int8, link).status_code for link in ("info", "calibration", "model", "log")] == [200] * 4
+        record = server.get(parted).json()
+        assert (record["status"], len(record["parts"])) == ("ready", 3)
+        statuses = [item["status"] for item in server.client.get("/engines").json()["items"]]
+        assert sorted(statuses) == ["failed"] + ["ready"] * 6
+        record = server.client.get("/aliases/detector:prod").json()
+        assert (record["key"], record["pinned"], record["labels"]) == (plain["key"], True, {"team": "vision"})
+        assert server.client.post("/aliases/detector:prod/rollback").json()["engines"][0]["key"] == int8["key"]
+
+
+def test_backups_and_number_types_of_v1_are_read(tmp_path):
+    fixture = _V1.with_name("v1-backups")
+    keys = json.loads((fixture / "keys.json").read_text())
+    cache = shutil.copytree(fixture / "directory", tmp_path / "cache")
+    for name in ("engines/*/*/manifest.json", "aliases/*/*/alias.json"):
+        next(cache.glob(f"v1/{name}")).write_text("{")
+    for path in cache.rglob("*"):
+        os.utime(path)
+    with Server(tmp_path) as server:
+        record = server.client.get("/aliases/narrow:prod").json()
+        assert (record["key"], record["precision"], record["min_compute_capability"]) == (keys["fp8"], "fp8", "8.9")
+        assert hashlib.sha256(server.get(record, "blob").content).hexdigest() == record["engine"]["sha256"]
+        assert server.get({"key": keys["cancelled"]}).json()["status"] == "cancelled"
