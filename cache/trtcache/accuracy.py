@@ -1,4 +1,4 @@
-"""What callers are told about the accuracy of an engine in lower precision."""
+"""The accuracy report in the record of an engine."""
 
 from typing import Literal
 
@@ -12,18 +12,22 @@ class OutputAccuracy(BaseModel):
 
     name: str
     cosine: float | None = Field(
-        description="With the original's output: the mean over samples, each less its own mean. Where a sample has "
-        "only one or two values, one cosine over all samples. Null for integers and bools."
+        description="Cosine similarity with the original model's output after subtracting each sample's mean, averaged "
+        "over the samples. If a sample has only one or two values, it is one cosine over all samples. Null for "
+        "integers and bools."
     )
-    max_error: float | None = Field(description="The largest difference. Null where a value became NaN or infinite.")
+    max_error: float | None = Field(
+        description="Largest absolute difference from the original model's output. Null if a value became NaN or "
+        "infinite."
+    )
     top1_agreement: float | None = Field(
-        description="Where a sample is a vector, the share of samples whose largest value stays in its place. "
-        "For integers and bools, the share of values that stay the same. Otherwise null."
+        description="For a vector of scores, the share of samples whose highest score is at the same index as in the "
+        "original model. For integers and bools, the share of values that are unchanged. Otherwise null."
     )
 
 
 class Latency(BaseModel):
-    """Of one run at a profile's `opt` shapes, by CUDA events, without the copies to and from the GPU."""
+    """The time of one run at a profile's `opt` shapes, measured with CUDA events. Copies are not included."""
 
     profile: int
     median_ms: float
@@ -31,16 +35,20 @@ class Latency(BaseModel):
 
 
 class GpuAccuracy(BaseModel):
-    """The engine itself on a GPU, against the original model in ONNX Runtime on the CPU."""
+    """The engine's outputs on a GPU, compared with the original model's outputs in ONNX Runtime on the CPU."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    name: str = Field(description="Of the GPU.")
-    data: DataName | Literal["random"] | None = Field(None, description="Null where nothing could be compared.")
+    name: str = Field(description="Name of the GPU.")
+    data: DataName | Literal["random"] | None = Field(
+        None, description="The inputs on which the outputs were compared. Null if nothing could be compared."
+    )
     samples: int | None = None
-    met: bool | None = Field(None, description="Whether the limits hold. Null where none applies, as on random data.")
-    cosine: float | None = Field(None, description="Of the worst output.")
-    top1_agreement: float | None = Field(None, description="Of the worst output to which it applies.")
+    met: bool | None = Field(
+        None, description="Whether the accuracy limits were met. Null if no limit applies, as with random inputs."
+    )
+    cosine: float | None = Field(None, description="Lowest cosine similarity among the outputs.")
+    top1_agreement: float | None = Field(None, description="Lowest top-1 agreement among the outputs that have one.")
     outputs: list[OutputAccuracy] = []
     latency: list[Latency] = []
 
@@ -52,23 +60,38 @@ class GpuAccuracy(BaseModel):
 
 
 class Accuracy(BaseModel):
-    """How closely the lowered graph follows the original, simulated on the CPU. `gpu` alone is of the engine itself."""
+    """How close the model in lower precision is to the original. All but `gpu` is simulated on the CPU."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    checked: bool = Field(description="False: nothing was simulated, and every measurement outside `gpu` is null.")
-    met: bool | None = Field(None, description="Whether the limits hold. Null where none applies.")
-    cosine: float | None = Field(None, description="Of the worst output.")
-    top1_agreement: float | None = Field(None, description="Of the worst output to which it applies.")
-    cosine_before_repair: float | None = Field(None, description="Null where there was no repair.")
-    measured_on: Literal["onnxruntime-cpu"] | None = Field(None, description="What simulated the lower precision.")
-    data: DataName | None = Field(None, description="The samples on which the two graphs were compared.")
+    checked: bool = Field(
+        description="Whether accuracy was measured on the CPU. If false, every measurement outside `gpu` is null."
+    )
+    met: bool | None = Field(None, description="Whether the accuracy limits were met. Null if no limit applies.")
+    cosine: float | None = Field(None, description="Lowest cosine similarity among the outputs.")
+    top1_agreement: float | None = Field(None, description="Lowest top-1 agreement among the outputs that have one.")
+    cosine_before_repair: float | None = Field(
+        None, description="Cosine similarity before the repair. Null if there was no repair."
+    )
+    measured_on: Literal["onnxruntime-cpu"] | None = Field(
+        None, description="The runtime that simulated the lower precision."
+    )
+    data: DataName | None = Field(None, description="The samples on which the two models were compared.")
     samples: int | None = None
     outputs: list[OutputAccuracy] = []
-    layers: int = Field(description="For int8, the layers with weights. For fp16 and bf16, all that compute in float.")
-    layers_lowered: int = Field(description="How many of them are in the precision asked for.")
-    kept_float: list[str] = Field([], description="The names of the nodes that are not. `keep_float` takes them.")
-    kept_float_reasons: dict[str, str] = Field(
-        {}, description="By node: `keep_float`, `repair`, `subgraph`, `no scale`, `small`, or a cause such as overflow."
+    layers: int = Field(
+        description="Number of layers. For a quantized precision these are the layers with weights; for fp16 and "
+        "bf16, all nodes that compute in floating point."
     )
-    gpu: GpuAccuracy | None = Field(None, description="Null where no GPU could load the engine.")
+    layers_lowered: int = Field(description="Number of layers that were converted to the requested precision.")
+    kept_float: list[str] = Field(
+        [], description="Names of the nodes that stay in higher precision. They can be passed to `keep_float`."
+    )
+    kept_float_reasons: dict[str, str] = Field(
+        {},
+        description="Why each node stays in higher precision: `keep_float`, `repair`, `subgraph`, `no scale`, "
+        "`small`, or a cause such as overflow.",
+    )
+    gpu: GpuAccuracy | None = Field(
+        None, description="Measurements of the engine itself. Null if no GPU could load it."
+    )

@@ -1,1 +1,1 @@
-"""Lower precision, in plain ONNX and NumPy."""
+"""Converts ONNX models to lower precision and checks their accuracy, with NumPy and ONNX Runtime and no TensorRT."""

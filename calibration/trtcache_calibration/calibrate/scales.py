@@ -15,7 +15,7 @@ _TIE = 1e-12  # divergences closer than this differ only by rounding
 
 
 def percentile_bins(histogram: NDArray[np.int64], percentile: float) -> int:
-    """The fewest bins that hold `percentile` percent of the values. If that is only the zeros, of the other values."""
+    """Return the fewest bins that hold `percentile` percent of the values. Zeros are left out if they fill it all."""
     for first in (0, 1):
         below = np.cumsum(histogram[first:])
         kept = first + 1 + int(np.searchsorted(below, below[-1] * (percentile / 100)))
@@ -25,12 +25,12 @@ def percentile_bins(histogram: NDArray[np.int64], percentile: float) -> int:
 
 
 def mse_bins(histogram: NDArray[np.int64]) -> int:
-    """The number of bins with the least squared error from rounding and clipping together."""
+    """Return the number of bins with the least squared error from rounding and clipping together."""
     return 1 + int(_squared_errors(histogram)[1:].argmin())
 
 
 def entropy_bins(histogram: NDArray[np.int64]) -> int:
-    """The last i in [LEVELS, BINS] with the least KL(P || Q), of those that `_may_keep` allows.
+    """Return the number of bins i with the least KL(P || Q), among the numbers that `_may_keep` allows.
 
     P is the first i bins, with the clipped rest added to the last. Q merges those bins, without the rest, into LEVELS
     levels and spreads each level evenly over its non-empty bins. Q is constant within a level, so both halves of
@@ -61,8 +61,8 @@ def entropy_bins(histogram: NDArray[np.int64]) -> int:
 def _may_keep(histogram: NDArray[np.int64]) -> NDArray[np.bool_]:
     """For each number of bins, whether keeping so many clips nothing, or gives no more squared error than minmax.
 
-    The divergence is blind to how far clipped values lie. Left alone, it cuts off the few large features that
-    transformers depend on, and whole channels where near-constant ones put spikes in the histogram.
+    The divergence is blind to how far clipped values lie. Without this limit, it would clip the few large
+    features that transformers depend on, and whole channels if nearly constant channels put spikes in the histogram.
     """
     errors = _squared_errors(histogram)
     used = max(len(np.trim_zeros(histogram, "b")), LEVELS)

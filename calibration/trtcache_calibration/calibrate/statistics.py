@@ -1,4 +1,4 @@
-"""What calibration saw of each tensor. Every method's scales follow from it without running the model again."""
+"""The statistics of each activation. Every method computes its scales from them, without running the model again."""
 
 import io
 import json
@@ -16,14 +16,14 @@ from trtcache.errors import InvalidCalibrationError, InvalidOptionsError, listed
 from trtcache_calibration.calibrate.scales import BINS, INT8_MAX, METHODS, entropy_bins, mse_bins, percentile_bins
 
 _CHUNK = 1 << 16  # values binned at a time, so that the temporaries stay in the CPU's cache
-_FLOAT32_WIDTHS = (2.0**-100, 2.0**100)  # bins outside these are found in float64
+_FLOAT32_WIDTHS = (2.0**-100, 2.0**100)  # Narrower or wider bins are computed in float64.
 
 
 @dataclass(eq=False)
 class Magnitudes:
     """The largest |x| of one tensor, and a histogram of |x| over [0, limit]."""
 
-    largest: float  # NaN from the first NaN on
+    largest: float  # NaN if any value was NaN.
     limit: float
     counts: NDArray[np.int64] | None
 
@@ -46,7 +46,7 @@ class Magnitudes:
         self.counts += _histogram(values.reshape(-1), self.limit / BINS)
 
     def amax(self, method: str, percentile: float) -> float:
-        """The magnitude that maps to 127."""
+        """Return the magnitude that is quantized to 127."""
         if method == "minmax" or not 0 < self.largest < math.inf:
             return self.largest
         if self.counts is None:
@@ -68,7 +68,7 @@ class Statistics:
     tensors: Mapping[str, Magnitudes]
 
     def ranges(self) -> dict[str, float]:
-        """The largest |x| of each tensor. After a NaN it is not known, and taken as infinite."""
+        """The largest |x| of each tensor. It counts as infinite if the tensor held a NaN."""
         return {name: math.inf if math.isnan(seen.largest) else seen.largest for name, seen in self.tensors.items()}
 
     def scales(self, method: str, percentile: float = 99.99) -> dict[str, float]:
@@ -78,7 +78,7 @@ class Statistics:
         return {name: seen.scale(method, percentile) for name, seen in self.tensors.items()}
 
     def to_bytes(self) -> bytes:
-        """An .npz file of plain arrays."""
+        """Serialize the statistics as an .npz file that needs no pickle."""
         header = json.dumps({"samples": self.samples, "names": list(self.tensors)})
         file = io.BytesIO()
         np.savez_compressed(
@@ -112,5 +112,5 @@ def _histogram(values: NDArray[Any], width: float) -> NDArray[np.int64]:
         positions = np.abs(values[start : start + _CHUNK], dtype=dtype)
         positions /= width
         counts += np.bincount(positions.astype(np.int32), minlength=BINS + 1)
-    counts[BINS - 1] += counts[BINS]  # the limit itself
+    counts[BINS - 1] += counts[BINS]  # Values equal to the limit belong in the last bin.
     return counts[:BINS]

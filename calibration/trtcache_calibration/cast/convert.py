@@ -1,4 +1,4 @@
-"""Lowers a float32 model to FP16 or BF16 by writing casts into its graph, for a strongly typed TensorRT network."""
+"""Converts a float32 model to FP16 or BF16 by writing casts into its graph, for a strongly typed TensorRT network."""
 
 import contextlib
 from collections.abc import Collection, Mapping
@@ -10,18 +10,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from trtcache.errors import InvalidModelError
+from trtcache.errors import InvalidModelError, InvalidOptionsError
 from trtcache_calibration.cast import operators
-from trtcache_calibration.cast.editor import Editor
 from trtcache_calibration.cast.extremes import SMALLEST_FLOAT16
 from trtcache_calibration.cast.operators import operator, opset_of
-from trtcache_calibration.cast.placement import make_plan
-from trtcache_calibration.cast.simulation import simulate
+from trtcache_calibration.cast.placement import place_nodes
 from trtcache_calibration.cast.tensor_types import Types
-from trtcache_calibration.cast.weights import convert, pieces
+from trtcache_calibration.graph.editor import Editor
 from trtcache_calibration.graph.opsets import with_opset
-
-__all__ = ["Cast", "cast", "simulate"]
+from trtcache_calibration.graph.weights import convert, pieces
 
 _DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
@@ -29,8 +26,8 @@ _DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 @dataclass(frozen=True)
 class Cast:
     model: ir.Model
-    kept: dict[str, str]  # by node name; each reason completes "stays in FP32 because"
-    layers: int  # nodes that computed in float32; not those that only move data or fold into constants
+    kept: dict[str, str]  # By node name. Each reason completes the phrase "stays in FP32 because".
+    layers: int  # The nodes that compute in float32, without nodes that only move data or fold into constants.
     layers_lowered: int
 
 
@@ -43,7 +40,7 @@ def cast(
     weights_dir: Path,
     scratch: Path,
 ) -> Cast:
-    """A lowered copy of `model`, with the same inputs and outputs. Its opset is raised if the type needs that.
+    """Return a 16-bit copy of `model` with the same inputs and outputs, in a newer opset if the type needs one.
 
     `ranges` has the largest magnitude that each activation reached in FP32, if there was data. `keep_float` has
     exact node names. Large converted weights go into `scratch`, a folder inside `weights_dir`.
@@ -51,22 +48,22 @@ def cast(
     dtype = _DTYPES[precision]
     model = _with_opset_for(model, dtype).clone()
     types = Types(model)
-    plan = make_plan(model, dtype, types, ranges or {}, keep_float, weights_dir)
-    if plan.lowered:
-        _Rewriter(model, dtype, types, weights_dir, scratch).lower(plan.lowered)
-    kept = {node.name or "": reason for node, reason in plan.kept.items()}
-    return Cast(model, kept, len(plan.layers), len(plan.lowered.intersection(plan.layers)))
+    placement = place_nodes(model, dtype, types, ranges or {}, keep_float, weights_dir)
+    if placement.lowered:
+        _Rewriter(model, dtype, types, weights_dir, scratch).lower(placement.lowered)
+    kept = {node.name or "": reason for node, reason in placement.kept.items()}
+    return Cast(model, kept, len(placement.layers), len(placement.lowered.intersection(placement.layers)))
 
 
 def _with_opset_for(model: ir.Model, dtype: ir.DataType) -> ir.Model:
-    """The model in the oldest opset where its operators take `dtype`, or as near to that as it converts."""
+    """Raise the opset until all operators accept `dtype`, or as far as ONNX can convert the model."""
     opsets = range(opset_of(model), onnx.defs.onnx_opset_version() + 1)
     names = {operator(node) for node in model.graph.all_nodes()} & operators.LOWERABLE
     if dtype == ir.DataType.BFLOAT16:
         names -= operators.NO_BF16_IN_TENSORRT | operators.QUANTIZERS
     needed = {next((each for each in opsets if operators.takes(name, each, dtype)), 0) for name in names | {"Cast"}}
     for opset in sorted(needed, reverse=True) if names else ():
-        with contextlib.suppress(InvalidModelError):  # the operators that needed it are then reported as kept
+        with contextlib.suppress(InvalidModelError):  # Operators that need this opset then stay in FP32.
             converted = with_opset(model, opset)
             _restore_node_names(model, converted)
             return converted
@@ -74,7 +71,7 @@ def _with_opset_for(model: ir.Model, dtype: ir.DataType) -> ir.Model:
 
 
 def _restore_node_names(original: ir.Model, converted: ir.Model) -> None:
-    """Where the converter replaces a node, as Upsample with Resize, only the name of its result survives."""
+    """When ONNX's converter replaces a node, such as Upsample with Resize, it keeps only the name of the output."""
     present = {node.name for node in converted.graph.all_nodes()}
     lost = {node.outputs[0].name: node.name for node in original.graph.all_nodes() if node.name not in present}
     for node in converted.graph.all_nodes() if lost else ():
@@ -82,7 +79,7 @@ def _restore_node_names(original: ir.Model, converted: ir.Model) -> None:
 
 
 class _Rewriter:
-    """Gives each float32 tensor at most one twin of the other type, which all who need that type share."""
+    """Inserts the casts. Each tensor is converted at most once, and its readers share the converted copy."""
 
     def __init__(self, model: ir.Model, dtype: ir.DataType, types: Types, weights_dir: Path, scratch: Path) -> None:
         self._model = model
@@ -91,35 +88,35 @@ class _Rewriter:
         self._weights_dir = weights_dir
         self._scratch = scratch
         self._editor = Editor(model)
-        self._low: set[ir.Value] = set()
-        self._twins: dict[ir.Value, ir.Value] = {}
+        self._narrow: set[ir.Value] = set()
+        self._copies: dict[ir.Value, ir.Value] = {}
 
     def lower(self, lowered: set[ir.Node]) -> None:
         for node in list(self._model.graph.all_nodes()):
-            wanted_low = self._types.float_operands(node) if node in lowered else {}
+            wanted_narrow = self._types.float_operands(node) if node in lowered else {}
             takes_any = operator(node) in operators.SHAPE_READERS | {"Cast"}
             for index, value in enumerate(node.inputs):
-                if value is not None and not takes_any and (index in wanted_low) != (value in self._low):
-                    node.replace_input_with(index, self._twin(value))
+                if value is not None and not takes_any and (index in wanted_narrow) != (value in self._narrow):
+                    node.replace_input_with(index, self._converted(value))
             if node in lowered:
-                self._low.update(self._types.float_results(node))
+                self._narrow.update(self._types.float_results(node))
 
         for graph in self._model.graphs():
             for value in dict.fromkeys(graph.outputs):
-                if value in self._low:
-                    self._editor.move_output(value, self._twin(value))
-        for value in self._low:
+                if value in self._narrow:
+                    self._editor.move_output(value, self._converted(value))
+        for value in self._narrow:
             value.type = ir.TensorType(self._dtype)
-        for value in self._twins.keys() - self._low:
+        for value in self._copies.keys() - self._narrow:
             self._editor.drop_if_unused(value)
 
-    def _twin(self, value: ir.Value) -> ir.Value:
-        if value not in self._twins:
-            self._twins[value] = self._make_twin(value)
-        return self._twins[value]
+    def _converted(self, value: ir.Value) -> ir.Value:
+        if value not in self._copies:
+            self._copies[value] = self._convert(value)
+        return self._copies[value]
 
-    def _make_twin(self, value: ir.Value) -> ir.Value:
-        if value in self._low:
+    def _convert(self, value: ir.Value) -> ir.Value:
+        if value in self._narrow:
             return self._editor.cast(value, ir.DataType.FLOAT)
         tensor = ir.convenience.get_const_tensor(value)
         if tensor is None:
@@ -130,3 +127,15 @@ class _Rewriter:
             tensor = ir.tensor(np.asarray(np.maximum(scales, SMALLEST_FLOAT16)))
         name = self._editor.unique(f"{value.name}_{self._dtype.short_name()}")
         return self._editor.add_constant(convert(tensor, self._dtype, name, self._weights_dir, self._scratch), value)
+
+
+def require_own_precision(model: ir.Model, precision: str) -> None:
+    """Refuse a model that has no float32 layers to convert, unless its own types already match `precision`."""
+    values = [*model.graph.inputs, *(value for graph in model.graphs() for value in graph.initializers.values())]
+    types: set[int | None] = {value.const_value.dtype if value.const_value else value.dtype for value in values}
+    types |= {node.attributes.get_int("to") for node in model.graph.all_nodes() if node.op_type == "Cast"}
+    if types & {*_DTYPES.values(), ir.DataType.DOUBLE} != {_DTYPES[precision]}:
+        raise InvalidOptionsError(
+            f"Nothing in this model can be cast to {precision.upper()}: it has no layer that computes in float32. "
+            "Use fp32, which keeps the model's own types, or export the model in float32."
+        )

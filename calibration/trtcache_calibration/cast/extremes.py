@@ -1,4 +1,4 @@
-"""The least, greatest and nearest-to-zero element of each constant, also of those that the graph computes."""
+"""Finds the least, greatest and nearest-to-zero element of every constant, whether stored or computed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from trtcache_calibration.cast.operators import CASTS, MOVERS, operator
 from trtcache_calibration.cast.tensor_types import Types
-from trtcache_calibration.cast.weights import pieces
+from trtcache_calibration.graph.weights import pieces
 
 SMALLEST_FLOAT16 = 2.0**-24
-SMALLEST_PRECISE_FLOAT16 = 2.0**-17  # subnormal, but with 7 bits left
+SMALLEST_PRECISE_FLOAT16 = 2.0**-17  # This number is subnormal, but still has 7 significant bits.
 
 _NOT_REAL = {ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128}
 _FUNCTIONS: dict[str, np.ufunc] = {
@@ -35,7 +35,7 @@ _FUNCTIONS: dict[str, np.ufunc] = {
 
 @dataclass(frozen=True)
 class Extremes:
-    """Of the finite elements: infinity and NaN are the same in every float type."""
+    """Only finite elements count, because infinity and NaN are the same in every float type."""
 
     least: float
     greatest: float
@@ -64,7 +64,7 @@ def measure(arrays: Iterable[NDArray[Any]]) -> Extremes:
 
 
 def find_extremes(model: ir.Model, types: Types, weights_dir: Path) -> dict[ir.Value, Extremes]:
-    """A tensor that only repeats or selects constants has their extremes, whatever decides its shape."""
+    """A tensor that only repeats or selects constants counts as a constant here, even if its shape is dynamic."""
     found: dict[ir.Value, Extremes] = {}
 
     def add_stored(value: ir.Value, tensor: ir.TensorProtocol | None) -> None:

@@ -1,4 +1,4 @@
-"""What lowering to 16 bits needs to know about ONNX operators."""
+"""Groups ONNX operators by how they behave in FP16 and BF16."""
 
 import functools
 
@@ -13,7 +13,7 @@ def _names(text: str) -> frozenset[str]:
 WEIGHTED = _names("Conv ConvTranspose Einsum Gemm MatMul")
 QUANTIZERS = _names("DequantizeLinear QuantizeLinear")
 ARITHMETIC = _names("Abs Add Clip Div Max Mean Min Mul Neg Reciprocal Sqrt Sub Sum")
-# Their results are elements of their operands, so they round nothing.
+# These operators only copy elements of their inputs, so they add no rounding error.
 MOVERS = _names(
     "Concat DepthToSpace Dropout Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice "
     "SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Where"
@@ -28,11 +28,11 @@ NORMS = _names(
     "GroupNormalization InstanceNormalization LayerNormalization LpNormalization LRN MeanVarianceNormalization "
     "RMSNormalization"
 )
-# Their results are small whatever they are given.
+# The outputs of these operators are small for any input.
 BOUNDED = NORMS | _names("Atan Cos Erf GRU Hardmax HardSigmoid Log LSTM Sigmoid Sign Sin Softmax Softsign Tanh")
-# Their results may be far larger than their operands.
+# The outputs of these operators may be far larger than their inputs.
 GROWING = _names("Cosh CumSum Exp Pow ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare Sinh Tan")
-# Rounding an operand of these changes the answer by a whole step.
+# These are step functions: a tiny rounding error in the input can change the output by a whole step.
 STEPS = _names("Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Mod Round")
 
 # An operator that is not listed stays in FP32, so that a new or custom one is never given a type that it lacks.
@@ -49,9 +49,9 @@ LOWERABLE = (
         "Relu Resize Selu Sigmoid Softmax Softsign Tanh ThresholdedRelu Upsample"
     )
 )
-NO_BF16_IN_TENSORRT = _names("ConvTranspose GRU HardSwish Mish")  # its parser or its builder fails on them
+NO_BF16_IN_TENSORRT = _names("ConvTranspose GRU HardSwish Mish")  # TensorRT's parser or builder fails.
 
-# Coordinates, counts and ratios, by input index. They stay float32 also where the operator is lowered.
+# The indices of inputs that hold coordinates, counts or ratios. They stay float32 even in a 16-bit node.
 _EXACT_OPERANDS = {
     "Dropout": (1,),
     "GridSample": (1,),
@@ -65,16 +65,12 @@ _TYPE_NAMES = {ir.DataType.FLOAT16: "tensor(float16)", ir.DataType.BFLOAT16: "te
 
 
 def operator(node: ir.Node) -> str:
-    """The operator's name, which for another domain's matches none of the standard ones."""
+    """Return the operator's name. A custom domain is prefixed, so that the name never matches a standard one."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
 def is_exact_operand(node: ir.Node, index: int) -> bool:
     return index in _EXACT_OPERANDS.get(operator(node), ())
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
 
 
 def opset_of(model: ir.Model) -> int:
@@ -88,6 +84,6 @@ def schema(name: str, opset: int) -> onnx.defs.OpSchema | None:
 
 @functools.cache
 def takes(name: str, opset: int, dtype: ir.DataType) -> bool:
-    """Whether the operator's data may be of `dtype` in this opset."""
+    """Return whether the operator accepts data of type `dtype` in this opset."""
     found = schema(name, opset)
     return found is not None and any(_TYPE_NAMES[dtype] in formal.types for formal in found.inputs[:2])

@@ -1,7 +1,8 @@
 """Finds the nodes that would overflow, or lose their meaning, in a 16-bit float.
 
-One walk in graph order follows two kinds of value until they are ordinary again: those that a large constant made
-huge, and delicate ones, whose size is unknown but may be extreme (squares, sums, epsilons and their reciprocals).
+One pass in graph order follows two kinds of tensor until their values are back in the normal range. A huge tensor was
+put out of range by a large constant, such as an attention mask. An unbounded tensor has values of unknown and possibly
+extreme size: a square, a sum, an epsilon, or the reciprocal of one of these.
 """
 
 import enum
@@ -13,9 +14,10 @@ import onnx_ir as ir
 
 from trtcache_calibration.cast import operators
 from trtcache_calibration.cast.extremes import SMALLEST_PRECISE_FLOAT16, Extremes
-from trtcache_calibration.cast.operators import operator, subgraphs
+from trtcache_calibration.cast.operators import operator
 from trtcache_calibration.cast.tensor_types import Types
 from trtcache_calibration.graph.constants import read_constant
+from trtcache_calibration.graph.single_nodes import subgraphs
 
 LARGE_CONSTANT = "a constant is too large"
 AFTER_LARGE_CONSTANT = "it reads a value that a large constant put out of range"
@@ -28,19 +30,19 @@ GROWS = "its result may be far larger than its input"
 BEFORE_LOG = "the logarithm of its result is taken"
 AFTER_EXTREME = "it reads a square, sum, exponential or epsilon"
 
-_HEADROOM = 4  # other inputs may reach further than the data did
+_HEADROOM = 4  # Real inputs may give larger values than the samples did.
 _LONGEST_SAFE_SUM = 256
 _ADDITIVE = {"Add", "Sub", "Sum"}
 
 
-class _Delicate(enum.Enum):
-    DIRECT = enum.auto()  # ordinary again once something is divided by it
-    INVERSE = enum.auto()  # ordinary again once something is multiplied by it
+class _Unbounded(enum.Enum):
+    DIRECT = enum.auto()  # Dividing by such a tensor gives normal values, as in x / sqrt(variance).
+    INVERSE = enum.auto()  # Multiplying by such a tensor gives normal values, as in x * rsqrt(variance).
 
 
 @dataclass(frozen=True)
-class _Reach:
-    """How far below and above zero constants may push a value."""
+class _Bounds:
+    """The largest negative and positive magnitudes that constants can give a tensor's values."""
 
     below: float = 1.0
     above: float = 1.0
@@ -57,13 +59,13 @@ def find_overflows(
     extremes: Mapping[ir.Value, Extremes],
     ranges: Mapping[str, float],
 ) -> dict[ir.Node, str]:
-    """Why each such node must stay in FP32."""
-    walk = _Walk(dtype, types, extremes, ranges, _before_logarithms(model))
-    walk.visit(model.graph)
-    return walk.reasons
+    """Return the nodes that must stay in FP32, each with the reason."""
+    search = _OverflowSearch(dtype, types, extremes, ranges, _before_logarithms(model))
+    search.visit(model.graph)
+    return search.reasons
 
 
-class _Walk:
+class _OverflowSearch:
     def __init__(
         self,
         dtype: ir.DataType,
@@ -79,8 +81,8 @@ class _Walk:
         self._extremes = extremes
         self._ranges = ranges
         self._before_logarithms = before_logarithms
-        self._huge: dict[ir.Value, _Reach] = {}
-        self._delicate: dict[ir.Value, _Delicate] = {}
+        self._huge: dict[ir.Value, _Bounds] = {}
+        self._unbounded: dict[ir.Value, _Unbounded] = {}
         self.reasons: dict[ir.Node, str] = {}
 
     def visit(self, graph: ir.Graph) -> None:
@@ -88,44 +90,44 @@ class _Walk:
             for body in subgraphs(node):
                 # Loop and Scan have extra values at the front, so the lists line up from the end.
                 for outer, inner in zip(reversed(node.inputs), reversed(body.inputs), strict=False):
-                    self._hand_on(outer, inner)
+                    self._propagate(outer, inner)
                 self.visit(body)
                 for inner, outer in zip(reversed(body.outputs), reversed(node.outputs), strict=False):
-                    self._hand_on(inner, outer)
+                    self._propagate(inner, outer)
             if not subgraphs(node) and operator(node) not in operators.SHAPE_READERS:
                 self._visit_node(node)
 
-    def _hand_on(self, source: ir.Value | None, target: ir.Value) -> None:
+    def _propagate(self, source: ir.Value | None, target: ir.Value) -> None:
         if source is None or self._types.dtype(source) != ir.DataType.FLOAT:
             return
-        if self._reach(source).largest > self._limit:
-            self._huge[target] = _widest([self._reach(source), self._reach(target)])
-        if source in self._delicate:
-            self._delicate[target] = self._delicate[source]
+        if self._bounds(source).largest > self._limit:
+            self._huge[target] = _widest([self._bounds(source), self._bounds(target)])
+        if source in self._unbounded:
+            self._unbounded[target] = self._unbounded[source]
 
     def _visit_node(self, node: ir.Node) -> None:
         operands = self._types.float_operands(node)
         if operator(node) in operators.CASTS | {"QuantizeLinear"}:
             operands = {0: node.inputs[0]} if node.inputs[0] is not None else {}
         elif operator(node) == "DequantizeLinear":
-            operands = {}  # scales have rules of their own
+            operands = {}  # Quantization scales are checked in placement.py.
         results = self._types.float_results(node)
 
-        reach = self._result_reach(node, operands)
-        is_huge = any(self._reach(value).largest > self._limit for value in operands.values())
+        bounds = self._result_bounds(node, operands)
+        is_huge = any(self._bounds(value).largest > self._limit for value in operands.values())
         has_epsilon = self._has_tiny_constant(node, operands)
-        reads_delicate = any(
-            value in self._delicate and not self._is_proven(node, value) for value in operands.values()
+        reads_unbounded = any(
+            value in self._unbounded and not self._is_known_to_fit(node, value) for value in operands.values()
         )
         own_reason = self._own_reason(node)
-        seen = [self._seen(value) for value in [*operands.values(), *results]]
+        seen = [self._measured_range(value) for value in [*operands.values(), *results]]
         candidates = {
             AFTER_LARGE_CONSTANT if self._huge.keys() & operands.values() else LARGE_CONSTANT: (
                 is_huge or any(self._limit < abs(each) < math.inf for each in _float_attributes(node))
             ),
             TINY_CONSTANT: has_epsilon,
             own_reason: bool(own_reason),
-            AFTER_EXTREME: reads_delicate,
+            AFTER_EXTREME: reads_unbounded,
             LARGE_RANGE: any(each is not None and not each <= self._limit for each in seen),
             TINY_RANGE: any(each is not None and 0 < each < self._tiny for each in seen),
         }
@@ -135,63 +137,67 @@ class _Walk:
         for result in results:
             if result in self._extremes:
                 continue
-            if reach.largest > self._limit and not self._came_back(node, operands, result):
-                self._huge[result] = reach
+            if bounds.largest > self._limit and not self._is_back_in_range(node, operands, result):
+                self._huge[result] = bounds
                 self.reasons.setdefault(node, LARGE_CONSTANT)
             if own_reason == BEFORE_LOG or (has_epsilon and operator(node) in operators.WEIGHTED):
-                self._delicate[result] = _Delicate.DIRECT
-            elif has_epsilon or reads_delicate or own_reason in (GROWS, LARGE_SUM):
-                kind = self._result_delicacy(node, operands, result, has_epsilon or reads_delicate)
+                self._unbounded[result] = _Unbounded.DIRECT
+            elif has_epsilon or reads_unbounded or own_reason in (GROWS, LARGE_SUM):
+                kind = self._unbounded_kind(node, operands, result, has_epsilon or reads_unbounded)
                 if kind is not None:
-                    self._delicate[result] = kind
+                    self._unbounded[result] = kind
 
-    def _seen(self, value: ir.Value) -> float | None:
+    def _measured_range(self, value: ir.Value) -> float | None:
         return self._ranges.get(value.name or "")
 
-    def _reach(self, value: ir.Value) -> _Reach:
+    def _bounds(self, value: ir.Value) -> _Bounds:
         if (extremes := self._extremes.get(value)) is not None:
-            return _Reach(max(-extremes.least, 0.0), max(extremes.greatest, 0.0))
-        return self._huge.get(value, _Reach())
+            return _Bounds(max(-extremes.least, 0.0), max(extremes.greatest, 0.0))
+        return self._huge.get(value, _Bounds())
 
-    def _result_reach(self, node: ir.Node, operands: dict[int, ir.Value]) -> _Reach:
+    def _result_bounds(self, node: ir.Node, operands: dict[int, ir.Value]) -> _Bounds:
         name = operator(node)
-        reaches = {index: self._reach(value) for index, value in operands.items()}
+        operand_bounds = {index: self._bounds(value) for index, value in operands.items()}
         if name == "Pad" and (fill := node.attributes.get_float("value")):
-            reaches[-1] = _Reach(max(-fill, 0.0), max(fill, 0.0))
-        if not reaches or name in operators.BOUNDED or name == "BatchNormalization":
-            return _Reach()
-        widest, first, second = _widest(list(reaches.values())), reaches.get(0, _Reach()), reaches.get(1, _Reach())
+            operand_bounds[-1] = _Bounds(max(-fill, 0.0), max(fill, 0.0))
+        if not operand_bounds or name in operators.BOUNDED or name == "BatchNormalization":
+            return _Bounds()
+        widest, first, second = (
+            _widest(list(operand_bounds.values())),
+            operand_bounds.get(0, _Bounds()),
+            operand_bounds.get(1, _Bounds()),
+        )
         if name == "Div":
             divisor = self._extremes.get(operands[1]) if 1 in operands else None
             size = first.largest / ((divisor.smallest or 1.0) if divisor else second.largest)
-            return _Reach(size, size)
+            return _Bounds(size, size)
         if name == "Mul" or name in operators.WEIGHTED:
-            size = max([first.largest * second.largest, *(reaches[i].largest for i in reaches if i > 1)])
-            return _Reach(size, size)
+            size = max([first.largest * second.largest, *(operand_bounds[i].largest for i in operand_bounds if i > 1)])
+            return _Bounds(size, size)
         if name in ("Sub", "Neg"):
-            kept, negated = (first, second) if name == "Sub" else (_Reach(), first)
-            return _widest([kept, _Reach(negated.above, negated.below)])
+            kept, negated = (first, second) if name == "Sub" else (_Bounds(), first)
+            return _widest([kept, _Bounds(negated.above, negated.below)])
         if name == "Clip":
-            has_low, has_high = (i in reaches or key in node.attributes for i, key in ((1, "min"), (2, "max")))
-            low = reaches.get(1, _Reach(-(node.attributes.get_float("min") or 0.0), 0.0))
-            high = reaches.get(2, _Reach(0.0, node.attributes.get_float("max") or 0.0))
+            has_low, has_high = (i in operand_bounds or key in node.attributes for i, key in ((1, "min"), (2, "max")))
+            low = operand_bounds.get(1, _Bounds(-(node.attributes.get_float("min") or 0.0), 0.0))
+            high = operand_bounds.get(2, _Bounds(0.0, node.attributes.get_float("max") or 0.0))
             below = min(first.below, low.below) if has_low else first.below
             above = min(first.above, high.above) if has_high else first.above
-            return _Reach(max(below, high.below), max(above, low.above))
+            return _Bounds(max(below, high.below), max(above, low.above))
         if name in operators.MAXIMA | {"Relu", "Exp"}:
-            return _Reach(min(each.below for each in reaches.values()) if name == "Max" else 1.0, widest.above)
+            return _Bounds(min(each.below for each in operand_bounds.values()) if name == "Max" else 1.0, widest.above)
         if name in operators.MINIMA:
-            return _Reach(widest.below, min(each.above for each in reaches.values()) if name == "Min" else 1.0)
+            return _Bounds(widest.below, min(each.above for each in operand_bounds.values()) if name == "Min" else 1.0)
         if name in operators.MOVERS | operators.CASTS | operators.SUMS | _ADDITIVE:
             return widest
         size = math.sqrt(widest.largest) if name == "Sqrt" else widest.largest
-        return _Reach(size, size)
+        return _Bounds(size, size)
 
-    def _came_back(self, node: ir.Node, operands: dict[int, ir.Value], result: ir.Value) -> bool:
-        """A small result proves little by itself: the data may never have switched a mask on."""
-        if (seen := self._seen(result)) is None or not seen <= self._limit:
+    def _is_back_in_range(self, node: ir.Node, operands: dict[int, ir.Value], result: ir.Value) -> bool:
+        """A small measured range is not proof enough, because the samples may never have switched a mask on."""
+        if (seen := self._measured_range(result)) is None or not seen <= self._limit:
             return False
-        was_exercised = any((self._seen(value) or 0.0) > self._limit for value in operands.values())
+        was_exercised = any((self._measured_range(value) or 0.0) > self._limit for value in operands.values())
         return was_exercised or operator(node) in operators.WEIGHTED
 
     def _has_tiny_constant(self, node: ir.Node, operands: dict[int, ir.Value]) -> bool:
@@ -206,7 +212,7 @@ class _Walk:
                 is_tiny = index == 4 and extremes.least + epsilon < min(self._tiny, SMALLEST_PRECISE_FLOAT16)
             elif name == "Div" and index == 1:
                 is_tiny = 0 < extremes.smallest < self._tiny
-            elif name in _ADDITIVE:  # an epsilon is one number; a bias of rounding noise may as well be zero
+            elif name in _ADDITIVE:  # An epsilon is one repeated number. Any other tiny bias can safely become zero.
                 is_tiny = 0 < extremes.largest < self._tiny and extremes.least == extremes.greatest
             else:
                 is_bias = index > 1 and name in operators.WEIGHTED | {"GRU", "LSTM"}
@@ -215,9 +221,11 @@ class _Walk:
                 return True
         return False
 
-    def _is_proven(self, node: ir.Node, value: ir.Value) -> bool:
-        """Layers with weights are where the time goes, so they take a delicate value if its range is known to fit."""
-        return operator(node) in operators.WEIGHTED and (self._has_float32_range or self._seen(value) is not None)
+    def _is_known_to_fit(self, node: ir.Node, value: ir.Value) -> bool:
+        """Weighted layers take most of the run time, so they read an unbounded tensor in 16 bits if its range fits."""
+        return operator(node) in operators.WEIGHTED and (
+            self._has_float32_range or self._measured_range(value) is not None
+        )
 
     def _own_reason(self, node: ir.Node) -> str:
         name = operator(node)
@@ -245,32 +253,32 @@ class _Walk:
             axes = stored.reshape(-1).tolist() or axes
         sizes = [shape[axis] if -len(shape) <= axis < len(shape) else None for axis in axes]
         count = math.prod(size if isinstance(size, int) and size >= 0 else math.inf for size in sizes)
-        return count <= _LONGEST_SAFE_SUM and count * (self._seen(operand) or 0.0) <= self._limit
+        return count <= _LONGEST_SAFE_SUM and count * (self._measured_range(operand) or 0.0) <= self._limit
 
-    def _result_delicacy(
+    def _unbounded_kind(
         self, node: ir.Node, operands: dict[int, ir.Value], result: ir.Value, inherits: bool
-    ) -> _Delicate | None:
+    ) -> _Unbounded | None:
         name = operator(node)
         if name in operators.BOUNDED | operators.WEIGHTED | {"BatchNormalization"}:
             return None
         if name in ("GlobalAveragePool", "ReduceMean") and not inherits:
-            return None  # no larger than what was averaged
-        kinds = {index: self._delicate.get(value) for index, value in operands.items() if value not in self._extremes}
-        kind = _Delicate.INVERSE if _Delicate.INVERSE in kinds.values() else _Delicate.DIRECT
+            return None  # A mean is no larger than its input.
+        kinds = {index: self._unbounded.get(value) for index, value in operands.items() if value not in self._extremes}
+        kind = _Unbounded.INVERSE if _Unbounded.INVERSE in kinds.values() else _Unbounded.DIRECT
         if name == "Div" and kinds.get(1) is not None:
-            return None if 0 in kinds else _Delicate.INVERSE
+            return None if 0 in kinds else _Unbounded.INVERSE
         exponent = self._extremes.get(operands[1]) if name == "Pow" and 1 in operands else None
         if name == "Reciprocal" or (exponent is not None and exponent.greatest < 0):
-            return _Delicate.INVERSE
-        if name == "Mul" and kind == _Delicate.INVERSE and len(kinds) > 1:
+            return _Unbounded.INVERSE
+        if name == "Mul" and kind == _Unbounded.INVERSE and len(kinds) > 1:
             return None
         joins_ordinary = len(set(kinds.values())) > 1 and None in kinds.values()
         # Otherwise one square on a residual path would hold the rest of the network in FP32.
         return None if joins_ordinary and len(result.consumers()) > 1 and name in _ADDITIVE else kind
 
 
-def _widest(reaches: list[_Reach]) -> _Reach:
-    return _Reach(max(each.below for each in reaches), max(each.above for each in reaches))
+def _widest(operand_bounds: list[_Bounds]) -> _Bounds:
+    return _Bounds(max(each.below for each in operand_bounds), max(each.above for each in operand_bounds))
 
 
 def _float_attributes(node: ir.Node) -> list[float]:
@@ -278,7 +286,7 @@ def _float_attributes(node: ir.Node) -> list[float]:
 
 
 def _before_logarithms(model: ir.Model) -> set[ir.Node]:
-    """A probability that rounds to 0 or 1 is harmless until its logarithm, or that of its complement, is taken."""
+    """Find the nodes that feed a Log. A probability that rounds to 0 or 1 makes log(p) or log(1 - p) infinite."""
     passing = operators.ARITHMETIC | operators.MOVERS | operators.SUMS
     found: set[ir.Node] = set()
     for node in reversed(list(model.graph.all_nodes())):
@@ -288,6 +296,6 @@ def _before_logarithms(model: ir.Model) -> set[ir.Node]:
 
 
 def _centres(node: ir.Node) -> bool:
-    """Whether it takes a mean off, as a hand-written norm begins by doing."""
+    """Return whether the node subtracts a mean, which is the first step of a normalization written as plain nodes."""
     mean = node.inputs[1].producer() if operator(node) == "Sub" and node.inputs[1] is not None else None
     return mean is not None and operator(mean) in operators.SUMS

@@ -8,10 +8,11 @@ import onnx_ir as ir
 
 from trtcache_calibration.cast import operators
 from trtcache_calibration.cast.extremes import SMALLEST_FLOAT16, SMALLEST_PRECISE_FLOAT16, Extremes, find_extremes
-from trtcache_calibration.cast.operators import is_exact_operand, operator, opset_of, subgraphs
+from trtcache_calibration.cast.operators import is_exact_operand, operator, opset_of
 from trtcache_calibration.cast.overflow import find_overflows
 from trtcache_calibration.cast.tensor_types import Types
 from trtcache_calibration.graph.constants import find_constants
+from trtcache_calibration.graph.single_nodes import subgraphs
 
 ASKED = "keep_float names it"
 IN_LOOP = "it is inside a Loop or Scan"
@@ -25,20 +26,20 @@ _NOT_LAYERS = operators.MOVERS | operators.QUANTIZERS | operators.SHAPE_READERS 
 
 
 @dataclass(frozen=True)
-class Plan:
+class Placement:
     lowered: set[ir.Node]
-    layers: list[ir.Node]  # the nodes that compute in float32 at run time
+    layers: list[ir.Node]  # The nodes of the original that compute in float32 at run time.
     kept: dict[ir.Node, str]
 
 
-def make_plan(
+def place_nodes(
     model: ir.Model,
     dtype: ir.DataType,
     types: Types,
     ranges: Mapping[str, float],
     keep_float: Collection[str],
     weights_dir: Path,
-) -> Plan:
+) -> Placement:
     constants = find_constants(model)
     extremes = find_extremes(model, types, weights_dir)
     nodes = [node for node in model.graph.all_nodes() if types.float_operands(node) or types.float_results(node)]
@@ -61,7 +62,7 @@ def make_plan(
     if lowered:
         _lower_the_rest([node for node in nodes if node not in reasons], lowered, types, constants)
     reported = {*layers, *(node for node in nodes if node.name in asked)}
-    return Plan(lowered, layers, {node: reasons[node] for node in nodes if node in reasons and node in reported})
+    return Placement(lowered, layers, {node: reasons[node] for node in nodes if node in reasons and node in reported})
 
 
 def _is_layer(node: ir.Node, types: Types, constants: set[ir.Value]) -> bool:
@@ -72,7 +73,7 @@ def _is_layer(node: ir.Node, types: Types, constants: set[ir.Value]) -> bool:
 
 
 def _inside_loops(graph: ir.Graph) -> set[ir.Node]:
-    """Rounding errors pile up from one iteration to the next, and no data shows how far."""
+    """Find the nodes in Loop and Scan bodies, where rounding errors add up over an unknown number of iterations."""
     inside: set[ir.Node] = set()
     for node in graph:
         for body in subgraphs(node):
@@ -100,13 +101,13 @@ def _unsupported(
 
 
 def _scale_fits(node: ir.Node, types: Types, extremes: Mapping[ir.Value, Extremes]) -> bool:
-    """Whether a Q or DQ node means the same with its scale in FP16."""
+    """Return whether a Q or DQ node still gives the same values when its scale is in FP16."""
     scale, quantized = node.inputs[1], node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
     if scale is None or scale not in extremes or quantized is None or (dtype := types.dtype(quantized)) is None:
         return False
     if ir.DataType.FLOAT in (node.attributes.get_int("output_dtype"), node.attributes.get_int("precision")):
         return False
-    is_stored = ir.convenience.get_const_tensor(scale) is not None  # then its smallest channels can be raised
+    is_stored = ir.convenience.get_const_tensor(scale) is not None  # Stored scales that would round to 0 are raised.
     least, greatest = extremes[scale].least, extremes[scale].greatest
     return (
         least >= (0 if is_stored else SMALLEST_FLOAT16)
@@ -116,7 +117,7 @@ def _scale_fits(node: ir.Node, types: Types, extremes: Mapping[ir.Value, Extreme
 
 
 def _exact_nodes(nodes: list[ir.Node], types: Types, constants: set[ir.Value]) -> set[ir.Node]:
-    """Arithmetic that comes from integers or ends in them. FP16 cannot count past 2048, nor BF16 past 256."""
+    """Find float arithmetic on sizes and indices. FP16 holds integers exactly only up to 2048, and BF16 up to 256."""
     exact = {node for node in nodes if operator(node) in operators.STEPS}
     counts: set[ir.Value] = set()
     for node in nodes:
@@ -141,7 +142,7 @@ def _exact_nodes(nodes: list[ir.Node], types: Types, constants: set[ir.Value]) -
 
 
 def _meets_data(node: ir.Node, operands: list[ir.Value], counts: set[ir.Value]) -> bool:
-    """False for a product with positions on the right, which is how rotary embeddings get their angles."""
+    """Return False for a product whose second operand holds positions, as in the angles of rotary embeddings."""
     return node.inputs[1] not in counts or not counts.issuperset(operands)
 
 

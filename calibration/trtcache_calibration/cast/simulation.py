@@ -1,17 +1,17 @@
-"""Rewrites a 16-bit graph so that ONNX Runtime's CPU provider shows what the lower precision does to it."""
+"""Rewrites a 16-bit graph so that ONNX Runtime on the CPU reproduces its rounding and overflow."""
 
 import onnx_ir as ir
 
 from trtcache_calibration.cast import operators
-from trtcache_calibration.cast.editor import Editor
 from trtcache_calibration.cast.operators import operator
 from trtcache_calibration.cast.tensor_types import Types
+from trtcache_calibration.graph.editor import Editor
 
-_LOW = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
+_NARROW_TYPES = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 
 
 def simulate(model: ir.Model) -> ir.Model:
-    """A copy whose 16-bit nodes compute in float32 and then round, or overflow, to their 16-bit type.
+    """Return a copy whose 16-bit nodes compute in float32 and then round, or overflow, to their 16-bit type.
 
     It rounds after every node, where TensorRT may round only after a fused group. Weights stay where they are.
     """
@@ -27,12 +27,17 @@ def simulate(model: ir.Model) -> ir.Model:
     for node in list(model.graph.all_nodes()):
         name = operator(node)
         if name not in operators.LOWERABLE | operators.SHAPE_READERS | {"Cast"}:
-            continue  # what else is in 16 bits was so in the original, and runs as it does there
+            continue  # Any other 16-bit node came with the original model, so it runs unchanged.
         for index, value in enumerate(node.inputs):
-            if value is not None and types.dtype(value) in _LOW:
+            if value is not None and types.dtype(value) in _NARROW_TYPES:
                 node.replace_input_with(index, widen(value))
         for result in node.outputs:
-            if (dtype := types.dtype(result)) is None or dtype not in _LOW or name == "Cast" or not result.name:
+            if (
+                (dtype := types.dtype(result)) is None
+                or dtype not in _NARROW_TYPES
+                or name == "Cast"
+                or not result.name
+            ):
                 continue
             if "output_dtype" in node.attributes:
                 node.attributes["output_dtype"] = ir.AttrInt64("output_dtype", ir.DataType.FLOAT)

@@ -7,12 +7,13 @@ import onnx
 import onnx_ir as ir
 
 from trtcache_calibration.cast.operators import is_exact_operand, operator, opset_of, schema
+from trtcache_calibration.graph.editor import all_values
 
-_LARGEST_SHAPE_TENSOR = 64  # elements; inference reads the values of shapes and axes, never of weights
+_LARGEST_SHAPE_TENSOR = 64  # In elements. Shape inference reads small tensors such as axes, and never weights.
 
 
 class Types:
-    """The model is only read."""
+    """The types and shapes of a model's tensors. The model is not changed."""
 
     def __init__(self, model: ir.Model) -> None:
         self._dtypes: dict[ir.Value, ir.DataType] = {}
@@ -34,7 +35,7 @@ class Types:
                 self._share_types(node, opset_of(model))
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
-        """None for a sequence, and for a custom operator's result that nothing else gives away."""
+        """Return None for a sequence, and for a custom operator's output whose type cannot be deduced."""
         return self._dtypes.get(value)
 
     def declare(self, value: ir.Value, dtype: ir.DataType) -> None:
@@ -44,7 +45,7 @@ class Types:
         return self._shapes.get(value)
 
     def float_operands(self, node: ir.Node) -> dict[int, ir.Value]:
-        """The float32 inputs, by index, that change type when the node is lowered."""
+        """Return the float32 inputs, by index, that change type when the node is converted to 16 bits."""
         return {
             index: value
             for index, value in enumerate(node.inputs)
@@ -55,7 +56,7 @@ class Types:
         return [value for value in node.outputs if self.dtype(value) == ir.DataType.FLOAT]
 
     def _share_types(self, node: ir.Node, opset: int) -> None:
-        """Inference stops at a custom operator. After one, float32 weights still tell what their Conv reads."""
+        """Deduce types from the operator's schema, because ONNX's inference stops at the first custom operator."""
         found = schema(operator(node), opset)
         if found is None or all(value is None or value in self._dtypes for value in [*node.inputs, *node.outputs]):
             return
@@ -71,14 +72,6 @@ class Types:
             self._dtypes.setdefault(node.outputs[0], ir.DataType(node.attributes["to"].as_int()))
 
 
-def all_values(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
-        yield from graph.inputs
-        yield from graph.initializers.values()
-        for node in graph:
-            yield from node.outputs
-
-
 def _by_type_variable(
     formals: Sequence[onnx.defs.OpSchema.FormalParameter], values: Sequence[ir.Value | None]
 ) -> Iterator[tuple[str, ir.Value]]:
@@ -89,7 +82,7 @@ def _by_type_variable(
 
 
 def _infer(model: ir.Model) -> dict[str | None, ir.Value]:
-    """Typed copies of the values, named by their position, since two branches may use the same names."""
+    """Return typed copies of the values. They are named by position, because two branches may share names."""
     light = model.clone()
     values = list(all_values(light))
     for prefix in (uuid.uuid4().hex, ""):  # in two steps, since an initializer may not take another's name
@@ -98,11 +91,11 @@ def _infer(model: ir.Model) -> dict[str | None, ir.Value]:
     for graph in light.graphs():
         for value in graph.initializers.values():
             tensor = value.const_value
-            if tensor is not None and tensor.size > _LARGEST_SHAPE_TENSOR:  # a reference has no bytes to copy
+            if tensor is not None and tensor.size > _LARGEST_SHAPE_TENSOR:  # Avoid copying the weights.
                 value.const_value = ir.ExternalTensor(
                     "absent", 0, 0, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=value.name or ""
                 )
-    light.ir_version = max(light.ir_version, 4)  # before that, an initializer had to be an input too
+    light.ir_version = max(light.ir_version, 4)  # In older versions, an initializer must also be an input.
     for node in light.graph.all_nodes():
         light.opset_imports.setdefault(node.domain, 1)
     try:

@@ -1,4 +1,4 @@
-"""Tells data files from strays, in zips and folders. Members are only ever read as streams, never extracted."""
+"""Finds the sample files in zips and folders, and limits their number and size. Zips are never extracted."""
 
 import os
 import shutil
@@ -6,28 +6,35 @@ import stat
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO, Literal, Self
+from typing import IO, Any, Literal, Self, cast
 
-from trtcache.errors import InvalidCalibrationError
-from trtcache_calibration.data.archive_limits import Expansion, read_directory
+from trtcache.errors import InvalidCalibrationError, TooLargeError
 
 Kind = Literal["npy", "zip", "image"]
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
+MAX_FILES = 200_000
+MAX_DIRECTORY_BYTES = 64 << 20
+# Masks and padding compress a thousandfold, so the ratio is enforced only above FREE_BYTES.
+MAX_RATIO = 100
+FREE_BYTES = 4 << 30
+
+_ENTRY_SIGNATURE = b"PK\x01\x02"
+_FEWER = "A few hundred samples will do."
 
 _HEAD_BYTES = 32
 _IMAGE_MAGICS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*", b"P5\n", b"P6\n")
-# Formats that cannot be decoded are here too: they are samples, so they must be refused and not skipped.
+# Image formats that cannot be decoded are listed too, so that such samples are refused and not silently skipped.
 _IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".jxl", ".jp2", ".dng", ".exr"),
 }
-_STRAY_NAMES = {"__macosx", "thumbs.db", "@eadir", "__pycache__"}
-_STRAY_SUFFIXES = {".cache", ".docx", ".xlsx", ".ods", ".odt", ".pt", ".pth"}  # they begin like .npy or .npz files
+_SYSTEM_NAMES = {"__macosx", "thumbs.db", "@eadir", "__pycache__"}
+_IGNORED_SUFFIXES = {".cache", ".docx", ".xlsx", ".ods", ".odt", ".pt", ".pth"}  # they begin like .npy or .npz files
 _UTF8_NAME_FLAG = 0x800
 _ENCRYPTED_FLAG = 0x1
 # RuntimeError is how zipfile reports features that it lacks.
@@ -39,7 +46,7 @@ class DataFile:
     """A file on disk or in a zip."""
 
     name: str
-    subject: str  # what messages call it
+    subject: str  # How error messages refer to the file.
     size: int
     opener: Opener
 
@@ -67,6 +74,27 @@ class DataFile:
             return stream.read(_HEAD_BYTES)
 
 
+class Expansion:
+    """Counts the files and uncompressed bytes of one upload, nested zips included, and enforces the limits.
+
+    The sizes in the zip's directory can be trusted, because zipfile never reads past them.
+    """
+
+    def __init__(self, subject: str, size: int) -> None:
+        self._subject, self._size = subject, size
+        self._files = self._bytes = 0
+
+    def add(self, entries: Sequence[zipfile.ZipInfo]) -> None:
+        self._files += len(entries)
+        self._bytes += sum(entry.file_size for entry in entries)
+        _check_files(self._files, self._subject)
+        if self._bytes > (limit := max(FREE_BYTES, MAX_RATIO * self._size)):
+            raise TooLargeError(
+                f"{self._subject} expands from {self._size:,} to at least {self._bytes:,} bytes; the limit is "
+                f"{limit:,}. Give fewer samples, or store them without compression."
+            )
+
+
 def sniff(head: bytes) -> Kind | None:
     if head.startswith(b"\x93NUMPY"):
         return "npy"
@@ -79,9 +107,9 @@ def sniff(head: bytes) -> Kind | None:
 
 
 def data_kind(file: DataFile) -> Kind | None:
-    """None for a stray. A name that promises data is believed, so that a damaged file is not taken for a stray."""
+    """Return None for a file that holds no samples. A known suffix wins, so a damaged sample is not skipped."""
     path = PurePosixPath(file.name.lower())
-    if any(map(_is_stray, path.parts)) or path.suffix in _STRAY_SUFFIXES:
+    if any(map(_is_system_file, path.parts)) or path.suffix in _IGNORED_SUFFIXES:
         return None
     if path.suffix in _IMAGE_SUFFIXES:
         return "image"
@@ -92,9 +120,9 @@ def data_kind(file: DataFile) -> Kind | None:
 
 @contextmanager
 def open_members(file: DataFile, owner: str, expansion: Expansion | None = None) -> Iterator[list[DataFile]]:
-    """The files in a zip, by name, readable while it is open. `owner` is what messages call the zip.
+    """Open a zip and list its files by name. `owner` is how error messages refer to the zip.
 
-    A zip shares its `expansion` with those in it.
+    Pass the outer zip's `expansion` for a nested zip, so that the limits cover both.
     """
     with file.open() as stream, read_directory(stream, file.subject) as archive:
         entries = archive.infolist()
@@ -146,20 +174,20 @@ def _data_files(folder: Path, destination: Path) -> Iterator[DataFile]:
 
 
 def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
-    """Follows links, of which data sets are often made, but not in circles."""
+    """List all files. Symbolic links are followed, because data sets often consist of them, but cycles are not."""
     if (real := folder.resolve()) in ancestors:
         return
     for path in folder.iterdir():
-        if not _is_stray(path.name.lower()):
+        if not _is_system_file(path.name.lower()):
             yield from _walk(path, (*ancestors, real)) if path.is_dir() else [path]
 
 
-def _is_stray(part: str) -> bool:
-    return part in _STRAY_NAMES or (part.startswith(".") and part != "..")
+def _is_system_file(part: str) -> bool:
+    return part in _SYSTEM_NAMES or (part.startswith(".") and part != "..")
 
 
 def _member_name(entry: zipfile.ZipInfo) -> str:
-    """One spelling, whichever tool and system made the zip."""
+    """Normalize a file's name, so that it does not depend on the tool or system that made the zip."""
     name = entry.filename
     if not entry.flag_bits & _UTF8_NAME_FLAG:
         with suppress(UnicodeError):  # many tools write UTF-8 without saying so
@@ -174,3 +202,35 @@ def _open_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, subject: str)
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise InvalidCalibrationError(f"{subject} is compressed in an unusual way. Make the zip with Deflate.")
     return archive.open(entry)
+
+
+def read_directory(stream: IO[bytes], subject: str) -> zipfile.ZipFile:
+    limited = _DirectoryLimit(stream, subject)
+    archive = zipfile.ZipFile(cast(IO[bytes], limited))
+    archive.fp = stream
+    return archive
+
+
+class _DirectoryLimit:
+    """A stream that refuses an oversized zip directory before zipfile has made an object for each entry."""
+
+    def __init__(self, stream: IO[bytes], subject: str) -> None:
+        self._stream, self._subject = stream, subject
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def read(self, size: int = -1) -> bytes:
+        if size > MAX_DIRECTORY_BYTES:
+            raise TooLargeError(
+                f"{self._subject} has a list of files of {size:,} bytes; the limit is {MAX_DIRECTORY_BYTES:,}. {_FEWER}"
+            )
+        data = self._stream.read(size)
+        if data.startswith(_ENTRY_SIGNATURE):
+            _check_files(data.count(_ENTRY_SIGNATURE), self._subject)
+        return data
+
+
+def _check_files(count: int, subject: str) -> None:
+    if count > MAX_FILES:
+        raise InvalidCalibrationError(f"{subject} holds at least {count:,} files; the limit is {MAX_FILES:,}. {_FEWER}")

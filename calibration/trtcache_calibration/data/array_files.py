@@ -1,4 +1,4 @@
-"""Reads a .npy stream a few items at a time, where numpy.load would inflate or unpickle it."""
+"""Reads a .npy stream a few items at a time, without loading it whole and without pickle."""
 
 import io
 import math
@@ -18,10 +18,10 @@ from trtcache_calibration.data.batching import MAX_BATCH_BYTES
 
 _SAVE_AGAIN = "Save it again with numpy.save or numpy.savez."
 _MAX_HEADER_BYTES = 1 << 14
-_MAX_HEADER_TEXT = 1024  # padding aside; 64 axes fit
+_MAX_HEADER_TEXT = 1024  # Without padding. This is enough for 64 axes.
 _READ_BYTES = 1 << 20
 _FORTRAN_WINDOW_BYTES = 64 << 20
-_FORTRAN_PASSES = 16  # beyond these the window grows, up to the size of a batch
+_FORTRAN_PASSES = 16  # If more passes would be needed, the window grows, up to the size of a batch.
 _MAX_FORTRAN_LENGTH = 1 << 23  # one value of every item is read at once
 
 
@@ -34,7 +34,7 @@ class StoredArray:
     header_bytes: int
 
     def slices(self, step: int) -> Generator[NDArray[Any]]:
-        """The array, `step` items of its first axis at a time. The last slice may be shorter."""
+        """Yield the array, `step` items of its first axis at a time. The last slice may be shorter."""
         return self._fortran_slices(step) if self.fortran_order else self._c_slices(step)
 
     def _c_slices(self, step: int) -> Generator[NDArray[Any]]:
@@ -119,4 +119,4 @@ def read_header(file: DataFile) -> StoredArray:
             f"{file.subject} has {shape[0]} rows in Fortran order; the limit is {_MAX_FORTRAN_LENGTH}. "
             "Save numpy.ascontiguousarray of it."
         )
-    return StoredArray(file, shape, dtype, fortran_order and expected > 0, header_bytes)  # no values have no order
+    return StoredArray(file, shape, dtype, fortran_order and expected > 0, header_bytes)  # An empty array has no order.

@@ -1,4 +1,4 @@
-"""One array for each input of a model: checked against the inputs, and read in step."""
+"""Checks one array for each of a model's inputs, and reads the arrays together, sample by sample."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -20,25 +20,31 @@ _INTEGER_TYPES = {"bool", "int8", "int16", "int32", "int64", "uint8", "uint16", 
 
 
 @dataclass(frozen=True)
-class Form:
-    """How a group's samples make batches. Neighbouring groups of one form share batches."""
+class BatchFormat:
+    """How a group's samples are cut into batches. Consecutive groups of the same format can share a batch."""
 
-    shapes: tuple[tuple[int, ...], ...]  # of one sample of each input
+    shapes: tuple[tuple[int, ...], ...]  # The shape of one sample, for each input.
     step: int  # samples in a batch
-    fill: bool  # the model takes no smaller batch
-    whole_feeds: bool  # the parts are batches already
+    fill: bool  # Whether the model has a fixed batch size, so that a short batch must be filled up.
+    whole_feeds: bool  # Whether each item of the arrays is already a whole batch.
     batch_bytes_per_sample: int
 
 
 class ArrayGroup:
-    """Samples lie along the first axis. With `loose`, the arrays may also be one bare sample, or one feed."""
+    """Samples lie along the first axis. With `may_be_single`, the arrays may instead be one sample or one batch."""
 
     def __init__(
-        self, files: Sequence[DataFile], inputs: Sequence[InputSpec], batch_size: int, subject: str, *, loose: bool
+        self,
+        files: Sequence[DataFile],
+        inputs: Sequence[InputSpec],
+        batch_size: int,
+        subject: str,
+        *,
+        may_be_single: bool,
     ) -> None:
         arrays = map(read_header, files)
         sources = [_Source(spec, array, array.shape) for spec, array in zip(inputs, arrays, strict=True)]
-        if loose:
+        if may_be_single:
             sources = _with_sample_axes(sources)
         for source in sources:
             source.check_type()
@@ -49,7 +55,7 @@ class ArrayGroup:
         self._steps = _steps(sources, batch_size, subject)
         self.samples = sources[0].samples
         step_bytes = sum(source.sample_bytes * step for source, step in zip(sources, self._steps, strict=True))
-        self.form = Form(
+        self.batch_format = BatchFormat(
             shapes=tuple(source.array.shape[1:] for source in sources),
             step=self._steps[0],
             fill=any(source.required_step for source in sources),
@@ -58,7 +64,7 @@ class ArrayGroup:
         )
 
     def parts(self) -> Generator[Feed]:
-        """Up to a batch of samples at a time."""
+        """Yield up to one batch of samples at a time."""
         with ExitStack() as stack:
             streams = [
                 stack.enter_context(closing(source.parts(step)))
@@ -73,7 +79,7 @@ class ArrayGroup:
 
 @dataclass(frozen=True)
 class _Source:
-    """One input of the model and the array that feeds it."""
+    """One input of the model, and the array that holds its samples."""
 
     spec: InputSpec
     array: StoredArray

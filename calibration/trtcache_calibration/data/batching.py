@@ -22,7 +22,7 @@ def check_batch_bytes(size: int, subject: str) -> None:
 
 
 def rebatch(parts: Iterable[Feed], step: int, fill: bool) -> Iterator[Feed]:
-    """Batches of `step` samples. With `fill`, a short last batch is made up with the first samples."""
+    """Yield batches of `step` samples. With `fill`, a short last batch is filled up with the first samples."""
     first: Feed = {}
     held: list[Feed] = []
     held_samples = 0

@@ -17,7 +17,7 @@ _NO_RECIPE = Preprocess()
 
 
 class Dataset:
-    """Making one checks the names in the file and the first sample's header. `role` is what messages call it."""
+    """The constructor checks the file's names and first sample. `role` is how error messages refer to the file."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Dataset:
         preprocess: Preprocess = _NO_RECIPE,
         *,
         role: str = "calibration_data",
-        recipe_is_shared: bool = False,  # with another data set, which may be the one that has images
+        recipe_is_shared: bool = False,  # True if `preprocess` may be meant for another data set of the request.
     ) -> None:
         if batch_size < 1:
             raise InvalidCalibrationError(f"The calibration batch size is {batch_size}. Give 1 or more.")
@@ -57,13 +57,13 @@ class Dataset:
         return self._reader.counts[1]
 
     def batches(self) -> Iterator[Feed]:
-        """One feed for the model at a time, by input name, read afresh from the file. Shapes may differ."""
+        """Read the file again and yield each batch by input name. Batches may differ in shape."""
         return self._reader.batches()
 
 
 @contextmanager
 def _open_images(file: DataFile) -> Iterator[list[DataFile]]:
-    """The images that a file is or holds; none where it is arrays."""
+    """List the image itself, or the images in a zip. The list is empty for a file of arrays."""
     kind = sniff(file.head())
     if kind is None:
         problem = "is neither a .npy nor a .npz file, an image or a zip" if file.size else "is an empty file"

@@ -1,4 +1,4 @@
-"""Samples from images: a recipe fitted to the model's input, and applied to each file in turn."""
+"""Turns images into samples with the preprocessing recipe, which is first checked against the model's input."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -24,7 +24,7 @@ _EXAMPLES = (
 
 
 class ImageSamples:
-    """Making one checks the recipe and the first image's header."""
+    """The constructor checks the recipe and the first image's header."""
 
     def __init__(
         self,

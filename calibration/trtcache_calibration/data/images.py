@@ -1,6 +1,7 @@
-"""Decodes an image file and brings it to a size, as a recipe says."""
+"""Decodes an image file within size limits, and resizes it as the preprocessing recipe says."""
 
 import io
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,16 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from trtcache.errors import InvalidCalibrationError
+from trtcache.errors import InvalidCalibrationError, TooLargeError
 from trtcache.preprocess import Preprocess
 from trtcache_calibration.data.archives import DataFile
-from trtcache_calibration.data.image_tags import check_tags
 
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_SIDE = 32_768
 MAX_IMAGE_BYTES = 256 << 20
+MAX_TAGS = 65_535
+MAX_TAG_BYTES = 64 << 20
 
-# Named, because some of Pillow's other readers start outside programs.
+_TYPE_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 1, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8}
+_EXIF_SEGMENT = re.compile(rb"\xff\xe1(..)Exif\0\0", re.DOTALL)
+_MAX_EXIF_SEGMENTS = 4096
+
+# The formats are listed because some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, LookupError, struct.error)
 _FILTERS = {
@@ -28,7 +34,7 @@ _FILTERS = {
     "lanczos": Image.Resampling.LANCZOS,
     "area": Image.Resampling.BOX,
 }
-# ImageOps.exif_transpose also rewrites the metadata, which can fail on a sound picture.
+# ImageOps.exif_transpose also rewrites the metadata, which can fail on a valid image.
 _TURN_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -41,13 +47,13 @@ _TURN_UPRIGHT = {
 
 
 def check_image(file: DataFile) -> None:
-    """Refuse what the header shows to be no image, or too large."""
+    """Refuse a file whose header shows that it is not an image, or is too large."""
     with _open_image(file, _read(file)):
         pass
 
 
 def load_pixels(file: DataFile, recipe: Preprocess, height: int, width: int, channels: int) -> NDArray[np.float32]:
-    """[height, width, channels] in RGB order, with values of 0 to 255."""
+    """Return an array of [height, width, channels] in RGB order, with values of 0 to 255."""
     image = _decode(file, channels)
     resample = _FILTERS[recipe.interpolation]
     if recipe.resize == "letterbox":
@@ -64,7 +70,7 @@ def load_pixels(file: DataFile, recipe: Preprocess, height: int, width: int, cha
 
 
 def _centre(image: Image.Image, shorter_side: int | None, height: int, width: int) -> tuple[float, float, float, float]:
-    """The part that resizing and then cropping would keep. Resizing only that bounds the cost of a long image."""
+    """Return the box that resizing and then cropping would keep. Resizing only this box is cheap for any image."""
     if shorter_side is not None:
         new, old = shorter_side, min(image.size)
     elif height * image.width >= width * image.height:
@@ -133,3 +139,41 @@ def _open_image(file: DataFile, data: bytes) -> Iterator[Image.Image]:
         ) from error
     except _DECODE_ERRORS as error:
         raise InvalidCalibrationError(f"{file.subject} is a damaged image: {error}. Replace or remove it.") from error
+
+
+def check_tags(data: bytes, subject: str) -> None:
+    """Limit TIFF and Exif tags. Pillow copies the value of every tag, and many tags may point at the same bytes."""
+    tags, size = _first_directory(_joined_exif(data) if data.startswith(b"\xff\xd8") else data)
+    if tags > MAX_TAGS or size > MAX_TAG_BYTES:
+        raise TooLargeError(
+            f"{subject} has {tags:,} tags of metadata with {size:,} bytes; the limits are {MAX_TAGS:,} and "
+            f"{MAX_TAG_BYTES:,}. Save it without its metadata, or remove it."
+        )
+
+
+def _joined_exif(jpeg: bytes) -> bytes:
+    pieces: list[bytes] = []
+    position = 0
+    while len(pieces) < _MAX_EXIF_SEGMENTS and (segment := _EXIF_SEGMENT.search(jpeg, position)):
+        position = max(segment.end(), segment.start(1) + int.from_bytes(segment[1]))
+        pieces.append(jpeg[segment.end() : position])
+    return b"".join(pieces)
+
+
+def _first_directory(tiff: bytes) -> tuple[int, int]:
+    """Count the tags of the first directory and their bytes. Reporting a damaged file is left to Pillow."""
+    order = {b"II": "<", b"MM": ">"}.get(tiff[:2])
+    if order is None:
+        return 0, 0
+    offset_at, offset, count, entry = (8, "Q", "Q", "HHQ8x") if b"+" in tiff[2:4] else (4, "I", "H", "HHI4x")
+    try:
+        (start,) = struct.unpack_from(order + offset, tiff, offset_at)
+        (tags,) = struct.unpack_from(order + count, tiff, start)
+    except (struct.error, OverflowError):
+        return 0, 0
+    start += struct.calcsize(order + count)
+    entry_bytes = struct.calcsize(order + entry)
+    tags = min(tags, (len(tiff) - start) // entry_bytes)
+    entries = struct.iter_unpack(order + entry, tiff[start : start + min(tags, MAX_TAGS) * entry_bytes])
+    sizes = (_TYPE_BYTES.get(kind, 0) * values for _, kind, values in entries)
+    return tags, sum(size for size in sizes if size <= len(tiff))

@@ -18,7 +18,7 @@ _SUBGRAPH_ATTRIBUTES = {ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS}
 
 
 def find_constants(model: ir.Model) -> set[ir.Value]:
-    """Initializers and whatever is computed only from them, in subgraphs too."""
+    """Return the initializers and all tensors that are computed only from initializers, in subgraphs too."""
     constants = {value for graph in model.graphs() for value in graph.initializers.values()}
     for node in model.graph.all_nodes():
         # A subgraph may read activations that are not among its node's inputs.
@@ -31,7 +31,7 @@ def find_constants(model: ir.Model) -> set[ir.Value]:
 
 
 def read_constant(value: ir.Value | None) -> NDArray[Any] | None:
-    """A stored tensor, followed through Identity, Cast, Transpose and Reshape. None for anything else."""
+    """Read a stored tensor, also through Identity, Cast, Transpose and Reshape. Return None for any other value."""
     if value is None:
         return None
     if (tensor := ir.convenience.get_const_tensor(value)) is not None:
@@ -67,3 +67,8 @@ def _reshape(array: NDArray[Any], shape: NDArray[Any] | None) -> NDArray[Any] | 
         return array.reshape([size or array.shape[axis] for axis, size in enumerate(shape.tolist())])
     except (IndexError, ValueError):
         return None
+
+
+def first_random_node(model: ir.Model) -> str | None:
+    """Name a node that generates random numbers. The outputs of such a model cannot be compared between runs."""
+    return next((node.name for node in model.graph.all_nodes() if node.op_type in RANDOM_OPERATORS), None)

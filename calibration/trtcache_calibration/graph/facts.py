@@ -13,16 +13,18 @@ from trtcache.graph.summary import Dim
 
 Type = ir.DataType
 SIZE_TYPES = frozenset({Type.INT32, Type.INT64})
-# Those that pass between NumPy and ONNX Runtime.
+# The types that ONNX Runtime can exchange with NumPy.
 PLAIN_TYPES = SIZE_TYPES | {Type.FLOAT, Type.FLOAT16, Type.DOUBLE, Type.BOOL, Type.INT8, Type.INT16}
 PLAIN_TYPES |= {Type.UINT8, Type.UINT16, Type.UINT32, Type.UINT64}
 
 
 class Fact(NamedTuple):
-    dtype: ir.DataType | None = None  # None where it is unknown, or this is no tensor
+    """What shape inference knows about one tensor. A field is None if it is unknown."""
+
+    dtype: ir.DataType | None = None  # Also None for a value that is not a tensor.
     shape: tuple[Dim, ...] | None = None
-    data: bytes | None = None  # every element
-    sizes: tuple[Dim, ...] | None = None  # the elements of a shape of which only some are known
+    data: bytes | None = None  # The tensor's bytes, if all its elements are known.
+    sizes: tuple[Dim, ...] | None = None  # The elements of a tensor of sizes that is only partly known.
     container: bytes | None = None  # the TypeProto of a sequence, a map or an optional
 
     @classmethod
@@ -53,13 +55,13 @@ class Fact(NamedTuple):
 
     @property
     def volume(self) -> int | None:
-        """None unless every axis is known."""
+        """The number of elements, or None unless every axis is known."""
         known = [dim for dim in self.shape or () if isinstance(dim, int)]
         return math.prod(known) if self.shape is not None and len(known) == len(self.shape) else None
 
     @property
     def is_small(self) -> bool:
-        """Whether its elements are worth following."""
+        """Whether the tensor is small enough for inference to compute its elements."""
         if self.dtype is None or self.dtype not in PLAIN_TYPES or (volume := self.volume) is None:
             return False
         return volume * self.dtype.itemsize <= INLINE_BYTES
@@ -79,7 +81,7 @@ class Fact(NamedTuple):
         return np.frombuffer(self.data, self.dtype.numpy()).reshape([int(dim or 0) for dim in self.shape or ()])
 
     def elements(self) -> tuple[Dim, ...] | None:
-        """Of a small tensor of sizes, as far as they are known."""
+        """Return the elements of a small integer tensor, with None for each unknown element."""
         if self.dtype not in SIZE_TYPES or not self.is_small:
             return None
         if self.data is not None:
@@ -93,7 +95,7 @@ class Fact(NamedTuple):
         return self._replace(sizes=elements) if any(element is not None for element in elements) else self
 
     def either(self, other: "Fact") -> "Fact":
-        """What is true of both."""
+        """Return what holds for a tensor that may be either of the two, such as the output of an If."""
         if self == other:
             return self
         if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):

@@ -1,6 +1,6 @@
-"""Computes ahead of time what a model computes from constants and fixed shapes alone.
+"""Constant folding: replaces nodes that depend only on constants and fixed shapes with their results.
 
-ONNX infers the shapes and ONNX Runtime computes the values. Nothing is rewritten: a node stays as it is, or goes.
+ONNX infers the shapes and ONNX Runtime computes the values. A node is either removed or left unchanged.
 """
 
 from pathlib import Path
@@ -16,22 +16,22 @@ from trtcache_calibration.graph.facts import PLAIN_TYPES, Fact, Facts
 from trtcache_calibration.graph.inference import SELECTORS, Inference
 from trtcache_calibration.graph.single_nodes import SingleNodes, anonymous, is_computable
 
-# In elements.
-MAX_NEW_TENSOR = 1 << 18  # of a result that is larger than its operands
-MAX_GROWTH = 1 << 26  # of all the weights together
-MAX_OPERANDS = 1 << 28  # of one node; they and its results are in memory at once
+# These limits are numbers of elements.
+MAX_NEW_TENSOR = 1 << 18  # For a result that is larger than its operands.
+MAX_GROWTH = 1 << 26  # For the growth of all the model's weights together.
+MAX_OPERANDS = 1 << 28  # For the operands of one node, which are in memory together with its results.
 
 _MAX_PASSES = 8
 
 
 def fold_constants(model: ir.Model, weights_dir: Path, scratch: Path) -> ir.Model:
-    """A folded copy of `model`, with the same inputs and outputs, and the same names for all that is left.
+    """Return a folded copy of `model`. Its inputs, outputs and remaining nodes keep their names.
 
     Large results go into `scratch`, a folder inside `weights_dir`: keep it until the engine is built.
     """
     folded = model.clone()
     inference = Inference(folded, use_declared=False)
-    folder = _Folder(inference.nodes, weights_dir, scratch)
+    folder = _ConstantFolder(inference.nodes, weights_dir, scratch)
     # A small result of large operands, such as a row of a table, can settle shapes that were open before.
     for _ in range(_MAX_PASSES):
         if not folder.fold(folded, inference.run()):
@@ -44,7 +44,7 @@ def fold_constants(model: ir.Model, weights_dir: Path, scratch: Path) -> ir.Mode
     return folded
 
 
-class _Folder:
+class _ConstantFolder:
     def __init__(self, nodes: SingleNodes, weights_dir: Path, scratch: Path) -> None:
         self._nodes = nodes
         self._weights_dir = weights_dir
@@ -52,11 +52,11 @@ class _Folder:
         self._growth = 0
 
     def fold(self, model: ir.Model, facts: Facts) -> bool:
-        """Returns whether it came upon values that inference did not have."""
+        """Fold once. Return whether that produced values which shape inference did not know."""
         learned = False
         for node in list(model.graph.all_nodes()):
             values = [value for value in node.outputs if value.name]
-            # TensorRT wants a layer behind each output.
+            # TensorRT requires each graph output to come from a layer.
             if not is_computable(node) or any(value.is_graph_output() for value in values):
                 continue
             results = [facts[value] for value in values]

@@ -1,6 +1,6 @@
-"""Works out every tensor's type and shape, node by node, and the values of the small ones that need no data.
+"""Infers every tensor's type and shape, node by node, and the values of small tensors that do not depend on data.
 
-Given real input shapes, it leaves unknown just the sizes that depend on data or on an operator that nobody knows.
+Given real input shapes, the only unknown sizes are those that depend on data or on an unknown operator.
 """
 
 from collections import Counter
@@ -21,20 +21,20 @@ from trtcache_calibration.graph.single_nodes import (
     subgraphs,
 )
 
-# Asked about a node whose results ONNX cannot infer. The facts have its operands.
+# A fallback that infers the outputs of a node which ONNX does not know. `Facts` includes the node's inputs.
 Oracle = Callable[[ir.Node, Facts], list[Fact] | None]
 
-SELECTORS = {"Compress", "NonZero", "Unique"}  # their results have no known size, but one that their operands bound
+SELECTORS = {"Compress", "NonZero", "Unique"}  # The output size depends on data, but the input size bounds it.
 _UNKNOWN = Fact()
 
 
 class Inference:
-    """The model is not changed. With `use_declared`, what it declares is believed where nothing can be inferred."""
+    """The model is not changed. With `use_declared`, its declared types and shapes fill the gaps in inference."""
 
     def __init__(self, model: ir.Model, *, use_declared: bool, oracle: Oracle | None = None) -> None:
         self.nodes = SingleNodes(model.opset_imports)
         self.inputs = _input_facts(model.graph)
-        self.failures: dict[ir.Node, str] = {}  # of the last run: the nodes whose operands do not suit them
+        self.failures: dict[ir.Node, str] = {}  # The nodes that had invalid inputs in the last run, with the error.
         self._graph = model.graph
         self._use_declared = use_declared
         self._oracle = oracle
@@ -44,7 +44,7 @@ class Inference:
         self._symbols: dict[Dim, Dim] = {}
 
     def run(self, given: Mapping[ir.Value, Fact] | None = None) -> Facts:
-        """`given` says more about some of the model's inputs."""
+        """`given` overrides the declared types and shapes of some of the model's inputs."""
         self._facts, self.failures = self.inputs | dict(given or {}), {}
         self._symbols = {
             name: size
@@ -150,7 +150,7 @@ class Inference:
     def _iterate(
         self, body: ir.Graph, before: list[Fact], states: list[Fact], after: list[Fact], first_state: int
     ) -> tuple[list[Fact], list[Fact]]:
-        """What is true of the carried values in every iteration, and of the body's other results."""
+        """Return what holds in every iteration: for the loop-carried values, and for the body's other outputs."""
         states = [Fact(fact.dtype, fact.shape, container=fact.container) for fact in states]
         while True:
             results = self._visit(body, before + states + after)[first_state:]
@@ -161,7 +161,7 @@ class Inference:
 
 
 def _input_facts(graph: ir.Graph) -> Facts:
-    """Every dynamic axis gets a name. One that an input has twice proves nothing: some exporters call them all "?"."""
+    """Name every dynamic axis. A name that one input has twice is replaced, as some exporters call all axes "?"."""
     facts = {value: Fact.declared(value) for value in graph.inputs if not value.is_initializer()}
     vague = {None, *(dim for it in facts.values() for dim, count in Counter(it.shape or ()).items() if count > 1)}
     for value, fact in facts.items():

@@ -10,7 +10,7 @@ _FIRST_HALF_PIXEL_RESIZE = 11
 
 
 def with_opset(model: ir.Model, minimum: int) -> ir.Model:
-    """`model` itself if its opset is `minimum` or newer, otherwise a converted copy."""
+    """Return `model` itself if its opset is `minimum` or newer, and otherwise a converted copy."""
     current = model.opset_imports.get("") or model.opset_imports.get("ai.onnx", minimum)
     if current >= minimum:
         return model
@@ -29,7 +29,7 @@ def _opset_id(version: int) -> onnx.OperatorSetIdProto:
 
 
 def _convert(proto: onnx.ModelProto, current: int, target: int) -> onnx.ModelProto:
-    # Where the converter replaces a node, it keeps the name of the result only if that is a graph output.
+    # Where the converter replaces a node, it keeps the name of the node's output only if it is a graph output.
     output_count = len(proto.graph.output)
     outputs = {output.name for output in proto.graph.output}
     for name in (name for node in proto.graph.node for name in node.output if name and name not in outputs):
@@ -65,7 +65,7 @@ def _forget_inferred_shapes(original: ir.Model, converted: ir.Model) -> None:
 
 
 def _keep_asymmetric_resizing(model: ir.Model) -> None:
-    """Opset 11 changed where Resize samples by default, and the converter does not make up for that."""
+    """Opset 11 changed where Resize samples by default, and ONNX's converter ignores the change."""
     for node in model.graph.all_nodes():
         if node.op_type == "Resize" and not node.domain:
             for name, value in (("coordinate_transformation_mode", "asymmetric"), ("nearest_mode", "floor")):

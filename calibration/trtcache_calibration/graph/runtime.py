@@ -1,4 +1,4 @@
-"""Runs models with ONNX Runtime on the CPU, and turns its failures into ours."""
+"""Runs models with ONNX Runtime on the CPU, and turns its exceptions into trtcache's errors."""
 
 import os
 import re
@@ -34,12 +34,12 @@ _LOG_ONLY_FATAL = 4  # every error also arrives as an exception
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|No Op registered|is not a registered function/op")
 _NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory")
 
-# Custom operators for every session. A worker sets them once, as it serves one job.
+# The custom operator libraries that every session loads. A worker runs only one job, so it sets them once.
 operator_libraries: list[Path] = []
 
 
 class Session:
-    """A loaded model that has the `exposed` tensors among its outputs.
+    """An ONNX Runtime session. The `exposed` tensors are added to the outputs of the model.
 
     `optimize` trades a slower start and a copy of the weights for faster runs.
     """
@@ -75,7 +75,7 @@ class Session:
         return {tensor.name for tensor in self._session.get_outputs() if _NUMERIC_TENSOR.fullmatch(tensor.type)}
 
     def run(self, names: Sequence[str], feed: Tensors, batch: str) -> dict[str, NDArray[Any]]:
-        """`batch` says in an error which data was being run."""
+        """Return the outputs `names`. `batch` describes the data in error messages."""
         if not names:  # to ONNX Runtime an empty list means every output
             return {}
         try:
@@ -95,8 +95,8 @@ def _options(weights_dir: Path, optimize: Effort) -> onnxruntime.SessionOptions:
     options.log_severity_level = _LOG_ONLY_FATAL
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, _LEVELS[optimize])
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_dir))
-    options.add_session_config_entry("session.disable_quant_qdq", "1")  # its integer kernels are not TensorRT's
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it idles while we count
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # Its integer kernels round differently.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Idle threads would slow NumPy.
     for library in operator_libraries:
         options.register_custom_ops_library(str(library))
     return options

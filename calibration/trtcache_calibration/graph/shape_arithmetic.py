@@ -1,6 +1,6 @@
 """Follows shapes of which only some axes are known, from `Shape` to the node that uses them.
 
-ONNX does this only for whole graphs, and only from opset 13.
+ONNX's own data propagation works only on whole graphs, and only from opset 13.
 """
 
 import math
@@ -25,7 +25,7 @@ _KEEP_RANK = {"Pad", "Resize", "Slice", "Split", "Tile", "TopK", "Upsample"}
 
 
 def with_sizes(node: ir.Node, operands: Operands, results: list[Fact], compute: Compute) -> list[Fact]:
-    """`results`, with those of their elements that shapes alone decide."""
+    """Add to `results` the element values that follow from shapes alone, as in Shape followed by Gather."""
     first = operands[0] if operands else None
     if first is None or not all(fact.dtype in SIZE_TYPES and fact.is_small for fact in results):
         return results
@@ -39,7 +39,7 @@ def with_sizes(node: ir.Node, operands: Operands, results: list[Fact], compute: 
 
 
 def with_shapes(node: ir.Node, operands: Operands, results: list[Fact]) -> list[Fact]:
-    """`results`, with the axes that partly known operands decide."""
+    """Add to `results` the axis lengths that follow from partly known operands."""
     first = operands[0] if operands else None
     if first is not None and node.op_type in ("Resize", "Upsample") and (scaled := _scaled(node, first, operands)):
         return [results[0]._replace(shape=scaled)]
@@ -58,7 +58,7 @@ def _overflows(size: Dim) -> bool:
 
 
 def _moved(node: ir.Node, operands: Operands, results: list[Fact], compute: Compute) -> list[Fact]:
-    """The node is run on the positions of the elements, which shows where each of them goes."""
+    """Run a data movement node on element indices instead of values, to see where each element ends up."""
     if not any(fact is not None and (fact.sizes or fact.data) for fact in operands):
         return results
     pool: list[Dim] = []
@@ -131,7 +131,7 @@ def _reshaped(source: Shape | None, target: Shape, allow_zero: bool) -> Shape:
 
 
 def _quotient(whole: Sequence[Dim], part: Sequence[Dim]) -> Dim:
-    """The volume of one shape over that of another, where that is a number or a single named axis."""
+    """Divide one shape's volume by another's. Return None unless the result is a number or one named axis."""
     above, below = (math.prod(dim for dim in dims if isinstance(dim, int)) for dims in (whole, part))
     names, cancelled = (Counter(dim for dim in dims if isinstance(dim, str)) for dims in (whole, part))
     if None in (*whole, *part) or not below or above % below or cancelled - names:

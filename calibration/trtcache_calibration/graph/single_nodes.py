@@ -17,13 +17,13 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, when onnxrunti
 
 import onnxruntime
 
-Operands = Sequence[Fact | None]  # None for an optional one that is left out
+Operands = Sequence[Fact | None]  # None stands for an optional input that is left out.
 
 _IR_VERSION = 10
 _LOG_ONLY_FATAL = 4
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 _CEIL_MODE_OPSETS = (21, 22)  # the formula changed between them
-# Q/DQ nodes tell TensorRT which precision to use, so their results must never stand in for them.
+# Q/DQ nodes tell TensorRT which precision to use, so they must never be folded into constants.
 _NEVER_COMPUTED = RANDOM_OPERATORS | {*QDQ, "DynamicQuantizeLinear", "Dropout"}
 
 
@@ -38,17 +38,17 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def is_standard(node: ir.Node) -> bool:
-    """Plugins' operators are often in the standard domain too."""
+    """Return whether ONNX defines the operator. The domain cannot tell, as plugins often use the standard one."""
     return not node.domain and onnx.defs.has(node.op_type)
 
 
 def is_computable(node: ir.Node) -> bool:
-    """Whether its results may be worked out ahead of time, once its operands are known."""
+    """Return whether the node may be folded into constants once its inputs are known."""
     return is_standard(node) and node.op_type not in _NEVER_COMPUTED and not subgraphs(node)
 
 
 def anonymous(node: ir.Node) -> bytes:
-    """The node with its operands and results numbered, so that nodes that do the same are equal."""
+    """Serialize a node with numbered inputs and outputs, so that equivalent nodes give equal bytes."""
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend("" if value is None else f"in{index}" for index, value in enumerate(node.inputs))
     proto.output.extend(f"out{index}" if value.name else "" for index, value in enumerate(node.outputs))
@@ -58,7 +58,7 @@ def anonymous(node: ir.Node) -> bytes:
 
 
 class SingleNodes:
-    """Each method takes a node as `anonymous` gives it."""
+    """Infers and computes single nodes. Each method takes a node that `anonymous` has serialized."""
 
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._versions = dict(opsets)
@@ -72,7 +72,7 @@ class SingleNodes:
         if not onnx.defs.has(proto.op_type, version, proto.domain):
             return [Fact()] * len(proto.output)
         if proto.op_type in _POOLS and any(it.name == "ceil_mode" and it.i for it in proto.attribute):
-            # TensorRT counts a window that starts in the padding, and ONNX Runtime does not. Such a size stays open.
+            # TensorRT counts a window that starts in the padding, and ONNX Runtime does not. The size is left unknown.
             one, other = (self._infer(proto, given, it) for it in _CEIL_MODE_OPSETS)
             return [first.either(second) for first, second in zip(one, other, strict=True)]
         return self._infer(proto, given, version)
@@ -96,7 +96,7 @@ class SingleNodes:
         return [found.get(name, Fact()) for name in onnx.NodeProto.FromString(node).output]
 
     def compute(self, node: bytes, arrays: Sequence[NDArray[Any] | None]) -> list[NDArray[Any]] | None:
-        """The results that have names, or None where ONNX Runtime cannot give them."""
+        """Return the node's named outputs, or None if ONNX Runtime cannot compute them."""
         types = tuple(None if array is None else Fact(ir.DataType.from_numpy(array.dtype)) for array in arrays)
         if (session := self._session(node, types)) is None:
             return None
@@ -119,7 +119,7 @@ class SingleNodes:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _LOG_ONLY_FATAL
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads = 1  # sums then have one order on every machine
+        options.intra_op_num_threads = 1  # Sums then round in the same way on every machine.
         options.enable_cpu_mem_arena = False  # an arena would hold on to the largest result of each session
         try:
             return onnxruntime.InferenceSession(

@@ -1,4 +1,4 @@
-"""Applying names from outside to a graph: the nodes of `keep_float`, and the tensors of a supplied table."""
+"""Matches the user's names to a graph: the nodes in `keep_float`, and the tensors in a supplied table."""
 
 import difflib
 import math
@@ -24,12 +24,12 @@ class MatchedTable:
 
 
 def select_nodes(aliases: Mapping[ir.Node, set[str]], patterns: Sequence[str]) -> dict[int, str]:
-    """The names of the nodes that the patterns select, by their places. `aliases` has every node, in graph order."""
+    """Return the selected nodes' names by node index. `aliases` has all names of every node, in graph order."""
     known = set().union(*aliases.values())
     names = sorted(known)
     selected: set[str] = set()
     for pattern in patterns:
-        # A name comes first, as names hold brackets that a glob would read as a set.
+        # An exact name wins, because names may hold brackets, which a glob would read as a character set.
         matches = {pattern} if pattern in known else {name for name in names if fnmatchcase(name, pattern)}
         if not matches:
             nearest = difflib.get_close_matches(pattern[:200], names[:10_000], n=3, cutoff=0.3) or names[:3]
@@ -52,13 +52,13 @@ def match_table(model: ir.Model, table: Mapping[str, float]) -> MatchedTable:
         if not 0 <= found.get(name, 0) < math.inf:
             raise InvalidCalibrationError(
                 f"The calibration table gives tensor {name!r} the scale {found[name]}, and a layer reads that "
-                "tensor. Calibrate again, or take its line out to leave the layer in float.",
+                "tensor. Calibrate again, or take its line out to leave the layer unquantized.",
                 tensor=name,
             )
     quantized = {*in_use, *_residual_inputs(model)}
     for name, scale in found.items():
         check_magnitude(name, scale, is_quantized=name in quantized)
-    scales = {name: scale for name, scale in found.items() if scale >= 0}  # which NaN is not
+    scales = {name: scale for name, scale in found.items() if scale >= 0}  # This also drops NaN.
     by_place = np.array([scales.get(name, -1) for name in activations], "<f4")
     return MatchedTable(scales, TableMatch(blake3(by_place.tobytes()).hexdigest(), len(scales), len(table)))
 
@@ -86,7 +86,7 @@ def _residual_inputs(model: ir.Model) -> Iterator[str | None]:
 def _check_belongs(
     found: Mapping[str, float], in_use: list[str], table: Mapping[str, float], inputs: set[str | None]
 ) -> None:
-    """Unrelated models share names such as "input", and a right table has many that the graph lacks."""
+    """Refuse a table of another model. One matching name, such as "input", or some unknown names prove nothing."""
     missing = [name for name in in_use if name not in found]
     covers_most_layers = 2 * len(missing) < len(in_use)
     inner = set(in_use) - inputs

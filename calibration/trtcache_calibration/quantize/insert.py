@@ -10,8 +10,15 @@ from numpy.typing import NDArray
 
 from trtcache.errors import InvalidOptionsError
 from trtcache_calibration.graph.opsets import with_opset
-from trtcache_calibration.quantize.layers import KEEP_FLOAT, Choice, Layer, activation_scale, choose_layers, stays_float
-from trtcache_calibration.quantize.residuals import find_residuals
+from trtcache_calibration.quantize.layers import (
+    KEEP_FLOAT,
+    Choice,
+    Layer,
+    activation_scale,
+    choose_layers,
+    find_residuals,
+    stays_float,
+)
 
 _PER_CHANNEL_OPSET = 13
 _FLOAT16_SCALES_OPSET = 19

@@ -15,16 +15,16 @@ from trtcache_calibration.tables.text import format_entries, is_header, listed_s
 
 MAX_TABLE_BYTES = 32 << 20
 MAX_ENTRIES = 500_000
-_MAX_LINES = 4 * MAX_ENTRIES  # blank ones, and both halves of CRLF, count too
+_MAX_LINES = 4 * MAX_ENTRIES  # Blank lines count, and so do both characters of a CRLF.
 _MAX_JSON_VALUES = 8 * MAX_ENTRIES
 
 Method = Literal["entropy", "minmax"]
-_Entry = tuple[str, str, float]  # where it stands, the tensor, the scale
+_Entry = tuple[str, str, float]  # Its position in the file, the tensor name and the scale.
 
 _INT8_MAX = 127
 _WRITABLE_HEADER = re.compile(r"TRT-[0-9][0-9X]{0,8}-[A-Za-z][A-Za-z0-9]{0,63}")
 _DECIMAL = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|nan)")
-_COMMENT_OR_FENCE = re.compile(r"^[ \t]*(?://|```)[^\r\n]*", re.MULTILINE)  # as around JSON that was pasted
+_COMMENT_OR_FENCE = re.compile(r"^[ \t]*(?://|```)[^\r\n]*", re.MULTILINE)  # Pasted JSON often has these.
 _GIVE_A_TABLE = "Give a TensorRT calibration cache, or ONNX Runtime's calibration.json, .cache or .flatbuffers."
 
 
@@ -32,7 +32,7 @@ _GIVE_A_TABLE = "Give a TensorRT calibration cache, or ONNX Runtime's calibratio
 class SuppliedTable:
     scales: dict[str, float]  # amax / 127 as float32, by `table_name`; may be 0, inf or NaN
     form: str  # "tensorrt", "json", "ort" (flatbuffers) or "ort-text"
-    method: Method | None  # where the file says
+    method: Method | None  # None unless the file names the method.
 
 
 def read_table(data: bytes) -> SuppliedTable:
@@ -79,7 +79,7 @@ def write_table(scales: Mapping[str, float], form: Literal["tensorrt", "json", "
 
 
 def _check_count(count: int, limit: int, what: str) -> None:
-    """A few bytes of a table can take a hundred in memory."""
+    """Limit the number of items, because an item of a few bytes in the file can take a hundred in memory."""
     if count > limit:
         raise TooLargeError(
             f"The calibration table has at least {count:,} {what}; the limit is {limit:,}. "
@@ -88,7 +88,7 @@ def _check_count(count: int, limit: int, what: str) -> None:
 
 
 def _json_number(value: float) -> str:
-    """JSON has no words for these, but a number too large for a double is read as infinity."""
+    """JSON has no NaN or infinity. NaN becomes null, and infinity a number too large for a double."""
     return "null" if math.isnan(value) else repr(value).replace("inf", "1e999")
 
 
@@ -105,7 +105,7 @@ def _method(text: str) -> Method | None:
 
 
 def _check_last_line(number: int, line: str) -> None:
-    """Hex is not padded, so half a number would pass for a minute scale."""
+    """Detect a truncated file. Hex numbers are not padded, so half a number would be read as a tiny scale."""
     if re.search(r":\s*[1-9a-fA-F][0-9a-fA-F]{0,6}$", line):
         raise InvalidCalibrationError(
             f"Line {number} of the calibration table, {line[-80:]!r}, ends in the middle of a scale. "

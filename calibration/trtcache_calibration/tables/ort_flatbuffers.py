@@ -1,4 +1,4 @@
-"""ONNX Runtime's `TrtTable{dict: [KeyValue{key, value}]}`, as pairs of strings."""
+"""Reads and writes ONNX Runtime's FlatBuffers table, `TrtTable{dict: [KeyValue{key, value}]}`."""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ _MAX_SHARING = 4  # entries may share strings, which would let a small file stan
 
 
 def is_flatbuffers(data: bytes) -> bool:
-    """The format has no magic, but begins with a small 32-bit offset, as no text does."""
+    """The format has no magic number, but it begins with a small 32-bit offset, which no text file does."""
     return data[1:4] == bytes(3)
 
 
@@ -36,7 +36,7 @@ def write_pairs(pairs: Mapping[str, str]) -> bytes:
 
 
 def read_pairs(data: bytes) -> Iterator[tuple[str, str]]:
-    """Read by hand, because the library checks no bounds: it gives part of a string from a truncated file."""
+    """The flatbuffers library is not used here: it checks no bounds, and returns cut strings from a truncated file."""
     try:
         vector = _field(data, _follow(data, 0), 0)
         allowance = _MAX_SHARING * len(data)

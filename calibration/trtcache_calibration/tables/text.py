@@ -10,7 +10,7 @@ from trtcache.errors import InvalidCalibrationError
 _TENSORRT_VERSION = 101601  # 10.16.1; TensorRT 11 no longer reads tables
 _HEADER = re.compile(r"TRT-[^\s:]+|1", re.IGNORECASE)  # the oldest tables begin with a bare 1
 _ENTRY = re.compile(r"(.+):\s*(?:0[xX])?([0-9a-fA-F]{1,8})")  # greedy, because names hold colons
-# No values of a model lie beyond these, as the square of such a scale would not fit a float32.
+# A real scale lies within these bounds. Outside them, its square would not fit a float32.
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-64, 2.0**64
 _LEAST_OF_SEVEN_DIGITS = 2.0**-125  # A short decimal number that is read as hex gives less than this.
 _ESCAPES = {
@@ -20,7 +20,7 @@ _ESCAPES = {
 
 
 def table_name(tensor_name: str) -> str:
-    """The name under which a table lists a tensor: its own, with anything that could break a line escaped."""
+    """Return a tensor's name as a table lists it, with control characters and line breaks escaped."""
     return tensor_name if tensor_name.isprintable() else tensor_name.translate(_ESCAPES)
 
 
@@ -65,7 +65,7 @@ def parse_entry(number: int, line: str) -> tuple[str, float]:
 
 
 def check_magnitude(tensor: str, scale: float, *, is_quantized: bool) -> None:
-    """Refuse a positive, finite scale that cannot be meant. A mask, which stays in float, may be vast."""
+    """Refuse an implausibly small or large scale. A tensor that is not quantized, such as a mask, may be huge."""
     least, greatest = (_LEAST_SCALE, _GREATEST_SCALE) if is_quantized else (_LEAST_OF_SEVEN_DIGITS, math.inf)
     if not (0 < scale < least or greatest < scale < math.inf):
         return
@@ -89,7 +89,7 @@ def _bits(scale: float) -> str:
 
 
 def _largest_by_name(entries: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """Where two tensors share a name, the larger scale clips neither."""
+    """If two tensors share a name, keep the larger scale, because it clips neither tensor."""
     scales: dict[str, float] = {}
     for name, scale in entries:
         if name not in scales or scale > scales[name]:

@@ -8,7 +8,8 @@ from trtcache.record import CalibrationUse, Progress
 from trtcache.store.tables import Table
 from trtcache_calibration.calibrate.collect import collect
 from trtcache_calibration.calibrate.statistics import Statistics
-from trtcache_calibration.lowering.applicability import first_random_node, require_own_precision
+from trtcache_calibration.cast.convert import require_own_precision
+from trtcache_calibration.graph.constants import first_random_node
 from trtcache_calibration.lowering.lower import Lowering, lower
 from trtcache_calibration.lowering.selection import match_table
 from trtcache_calibration.quantize.prequantized import read_scales

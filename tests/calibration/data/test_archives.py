@@ -9,7 +9,7 @@ import pytest
 from tests.calibration.data_files import STRAYS, npy, npz, open_dataset, picture, values, zipped
 from trtcache.errors import InvalidCalibrationError
 from trtcache.graph.summary import InputSpec
-from trtcache_calibration.data import archive_limits, array_samples, batching
+from trtcache_calibration.data import archives, array_samples, batching
 from trtcache_calibration.data.archives import pack_folder
 
 X = InputSpec("x", "float32", ("batch", 3))
@@ -79,7 +79,7 @@ def test_unfit_files_are_named(tmp_path, members, inputs, message):
 
 @pytest.mark.parametrize(
     ("module", "limit", "value"),
-    [(batching, "MAX_BATCH_BYTES", 200), (archive_limits, "MAX_FILES", 1), (array_samples, "MAX_INNER_NPZ_BYTES", 100)],
+    [(batching, "MAX_BATCH_BYTES", 200), (archives, "MAX_FILES", 1), (array_samples, "MAX_INNER_NPZ_BYTES", 100)],
 )
 def test_limits_hold_before_the_first_batch(tmp_path, monkeypatch, module, limit, value):
     monkeypatch.setattr(module, limit, value)

@@ -9,7 +9,7 @@ import pytest
 from tests.calibration.data_files import npy, open_dataset, picture, values, zipped
 from trtcache.errors import InvalidCalibrationError, TooLargeError
 from trtcache.graph.summary import InputSpec
-from trtcache_calibration.data import archive_limits, array_samples
+from trtcache_calibration.data import archives, array_samples
 from trtcache_calibration.tables import formats as table_formats
 from trtcache_calibration.tables.formats import read_table, write_table
 
@@ -32,7 +32,7 @@ def test_a_zip_is_refused_for_what_it_says_that_it_expands_to(tmp_path):
 
 
 def test_a_large_zip_may_expand_in_proportion(tmp_path, monkeypatch):
-    monkeypatch.setattr(archive_limits, "FREE_BYTES", 0)
+    monkeypatch.setattr(archives, "FREE_BYTES", 0)
     zeros = {"x.npy": npy(np.zeros((100_000, 3), np.float32))}
     assert open_dataset(tmp_path, zipped(zeros, zipfile.ZIP_STORED), X).samples == 100_000
     with pytest.raises(TooLargeError, match="without compression"):
@@ -41,7 +41,7 @@ def test_a_large_zip_may_expand_in_proportion(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("limit", "value"), [("FREE_BYTES", 2_000_000), ("MAX_FILES", 5)])
 def test_zips_in_a_zip_count_towards_its_limits(tmp_path, monkeypatch, limit, value):
-    monkeypatch.setattr(archive_limits, limit, value)
+    monkeypatch.setattr(archives, limit, value)
     inner = zipped({"x.npy": npy(np.zeros((50_000, 3), np.float32))})
     assert open_dataset(tmp_path, {f"{it}.npz": inner for it in range(2)}, X).samples == 100_000
     with pytest.raises((TooLargeError, InvalidCalibrationError), match=f"calibration_data .*the limit is {value:,}"):
@@ -51,7 +51,7 @@ def test_zips_in_a_zip_count_towards_its_limits(tmp_path, monkeypatch, limit, va
 @pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_DIRECTORY_BYTES"])
 def test_a_long_directory_is_refused_before_it_is_parsed(tmp_path, monkeypatch, limit):
     archive = zipped({str(it): b"" for it in range(101)})
-    monkeypatch.setattr(archive_limits, limit, 100)
+    monkeypatch.setattr(archives, limit, 100)
     monkeypatch.setattr(zipfile, "ZipInfo", pytest.fail)
     with pytest.raises((TooLargeError, InvalidCalibrationError), match="the limit is 100"):
         open_dataset(tmp_path, archive, X)
@@ -65,8 +65,8 @@ def test_files_that_overlap_in_a_zip_are_damage(tmp_path):
 
 def test_each_input_looks_only_at_its_own_files(tmp_path, monkeypatch):
     inputs = [InputSpec(f"in/{it}", "float32", ("batch", 3)) for it in range(30)]
-    seen, by_place = [], array_samples._by_place
-    monkeypatch.setattr(array_samples, "_by_place", lambda files, name: seen.extend(files) or by_place(files, name))
+    seen, by_place = [], array_samples._by_sample
+    monkeypatch.setattr(array_samples, "_by_sample", lambda files, name: seen.extend(files) or by_place(files, name))
     open_dataset(tmp_path, {f"{spec.name}/a.npy": npy(ROWS) for spec in inputs}, inputs)
     assert len(seen) == 30
 

@@ -15,8 +15,8 @@ from trtcache_calibration.accuracy.comparison import Comparison
 from trtcache_calibration.accuracy.evaluation import misses, row_count
 from trtcache_calibration.data.batching import Feed
 from trtcache_calibration.data.datasets import Dataset
+from trtcache_calibration.graph.constants import first_random_node
 from trtcache_calibration.graph.runtime import Session
-from trtcache_calibration.lowering.applicability import first_random_node
 from trtcache_service.build.gpu.engine import LoadedEngine
 from trtcache_service.build.log import BuildLog
 from trtcache_service.build.model.load import LoadedModel

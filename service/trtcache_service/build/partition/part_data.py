@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtcache.errors import InvalidCalibrationError
-from trtcache_calibration.data.archive_limits import MAX_FILES
+from trtcache_calibration.data.archives import MAX_FILES
 from trtcache_calibration.data.batching import Feed, check_batch_bytes
 from trtcache_calibration.data.datasets import Dataset
 from trtcache_calibration.graph.facts import Fact

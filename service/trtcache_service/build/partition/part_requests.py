@@ -16,9 +16,8 @@ from trtcache.graph.skeleton import MODEL_FILE
 from trtcache.keys.specs import SCALES_SUPPLIED
 from trtcache.options import BuilderOptions, Options
 from trtcache.request import validate
-from trtcache_calibration.cast.convert import cast
+from trtcache_calibration.cast.convert import cast, require_own_precision
 from trtcache_calibration.data.datasets import Dataset
-from trtcache_calibration.lowering.applicability import require_own_precision
 from trtcache_calibration.quantize.layers import choose_layers
 from trtcache_calibration.tables.text import format_table, listed_scales
 from trtcache_service.build.model.normalise import normalised

@@ -15,7 +15,7 @@ _LARGEST_INLINE = 1 << 14  # elements
 
 
 def pieces(tensor: ir.TensorProtocol, weights_dir: Path) -> Iterator[NDArray[Any]]:
-    """The tensor's elements in order, as flat arrays."""
+    """Yield the tensor's elements in order, as small flat arrays."""
     if not isinstance(tensor, ir.ExternalTensor):
         flat = tensor.numpy().reshape(-1)
         yield from (flat[start : start + _PIECE] for start in range(0, flat.size, _PIECE))
@@ -30,7 +30,7 @@ def pieces(tensor: ir.TensorProtocol, weights_dir: Path) -> Iterator[NDArray[Any
 def convert(
     tensor: ir.TensorProtocol, dtype: ir.DataType, name: str, weights_dir: Path, scratch: Path
 ) -> ir.TensorProtocol:
-    """A large tensor is written to a file in `scratch`, which later calls for the same tensor use again."""
+    """Convert a tensor to `dtype`. A large result is written to a file in `scratch`, which later calls reuse."""
     shape = ir.Shape(tensor.shape.numpy())
     if tensor.size <= _LARGEST_INLINE:
         flat = np.concatenate([np.empty(0, np.float32), *pieces(tensor, weights_dir)])

@@ -1,11 +1,10 @@
-"""Adds named nodes and constants to a model, each beside the tensor that it is made from."""
+"""Adds named nodes and constants to a model, each in the graph of the tensor that it is computed from."""
+
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from trtcache_calibration.cast.operators import operator
-from trtcache_calibration.cast.tensor_types import all_values
-
-_FREE_INITIALIZERS_IR_VERSION = 4  # before it, every initializer had to be an input too
+_FREE_INITIALIZERS_IR_VERSION = 4  # In older versions, every initializer must also be a graph input.
 
 
 class Editor:
@@ -20,7 +19,7 @@ class Editor:
         return name
 
     def apply(self, op_type: str, inputs: list[ir.Value], suffix: str, **attributes: int) -> ir.Value:
-        """The result of a new node that follows its first input at once, so that every reader of that can share it."""
+        """Add a node and return its output. It goes right after its first input, so all readers can share it."""
         source = inputs[0]
         result = ir.Value(name=self.unique(f"{source.name}_{suffix}"))
         node = ir.node(op_type, inputs, attributes, outputs=[result], name=self.unique(f"{result.name}_{op_type}"))
@@ -57,10 +56,18 @@ class Editor:
         graph, producer = _graph_of(constant), constant.producer()
         if producer is None:
             del graph.initializers[constant.name or ""]
-        elif operator(producer) == "Constant":
+        elif producer.op_type == "Constant" and not producer.domain:
             graph.remove(producer)
 
 
 def _graph_of(value: ir.Value) -> ir.Graph:
     assert isinstance(value.graph, ir.Graph)
     return value.graph
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.inputs
+        yield from graph.initializers.values()
+        for node in graph:
+            yield from node.outputs
