@@ -1,4 +1,5 @@
-"""Arrays, images and zips of them are either refused with a trtcache error, or give batches that fit the model."""
+"""Fuzzes the data set reader: any array, image or zip must raise a trtcache error or give batches that fit the model.
+"""
 
 import contextlib
 import itertools
@@ -22,7 +23,7 @@ MODELS = [
     [InputSpec("x", "float32", (4, None)), InputSpec("n", "int32", ())],
     [InputSpec("x", "float32", (1, 3, 4, 4))],
 ]
-# A checksum would refuse any change inside a zip, so the input may also be zipped afterwards.
+# A zip's checksums would reject any mutation inside it, so these functions can zip the input after it is mutated.
 WRAPPERS = [
     lambda data: data,
     lambda data: zipped({"x.npy": data, "n.npy": npy(np.int32([1, 2]))}),

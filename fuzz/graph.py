@@ -1,4 +1,4 @@
-"""A model is either refused with a trtcache error, or summarised and made ready for a build."""
+"""Fuzzes the ONNX reader: any model must raise a trtcache error, or be summarised and normalised for a build."""
 
 import contextlib
 import random
@@ -21,7 +21,8 @@ with instrumented("trtcache", "trtcache_service"):
     from trtcache.keys.profiles import normalise_profiles
     from trtcache_service.build.model.normalise import normalised
 
-sizes.MAX_DENSE_BYTES = 1 << 20  # or sparse weights within the limit would take most of the time
+# With the real limit, the fuzzer would spend most of its time making sparse weights dense.
+sizes.MAX_DENSE_BYTES = 1 << 20
 MODEL, WEIGHTS = SCRATCH / "model.onnx", SCRATCH / "w.bin"
 NUMBERS = [*range(-1, 30), 64, 300, 2**20, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]
 WORDS = ["", "ai.onnx", "Constant", "ConstantOfShape", "Cast", "Identity", "Reshape", "value", "value_ints", "to"]
@@ -78,10 +79,11 @@ def change_a_field(model, rng):
 
 
 def mutate(data, max_size, seed):
-    """Changed bytes mostly break the framing, so most changes are made to the parsed model."""
+    """Mutates an input, usually by changing a field of the parsed model, as random bytes mostly break the encoding."""
     rng = random.Random(seed)
     if rng.random() < 0.75:
-        with contextlib.suppress(DecodeError, ValueError):  # not a model, or a value that the field cannot hold
+        # The input is not a model, or the field cannot hold the value.
+        with contextlib.suppress(DecodeError, ValueError):
             model = ModelProto.FromString(data)
             change_a_field(model, rng)
             return model.SerializeToString()[:max_size]
@@ -89,7 +91,7 @@ def mutate(data, max_size, seed):
 
 
 def target(data):
-    MODEL.unlink(missing_ok=True)  # the last one may still be mapped
+    MODEL.unlink(missing_ok=True)  # The previous input's file may still be memory-mapped.
     MODEL.write_bytes(data)
     files = {WEIGHTS.name: WEIGHTS}
     with contextlib.suppress(TrtcacheError):

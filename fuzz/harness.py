@@ -1,7 +1,7 @@
-"""What the fuzzers share. Install atheris, then: python fuzz/<name>.py -max_total_time=60
+"""Runs a fuzz target under atheris. Install atheris, then run: python fuzz/<name>.py -max_total_time=60
 
-An input that crashes, hangs or takes too much memory is saved in the system's temporary folder, and the fuzzer names
-it. Give that file in place of the flags to run it again. Give a folder to keep the corpus between runs.
+An input that crashes, hangs or takes too much memory is saved in the system's temporary folder, and its path is
+printed. Pass that path instead of the flags to reproduce the failure. Pass a folder to keep the corpus between runs.
 """
 
 import sys
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import atheris
 
-sys.path.append(str(Path(__file__).parents[1]))  # the seeds come from the tests' own makers
+sys.path.append(str(Path(__file__).parents[1]))  # The seed inputs are made by helpers in tests/.
 
 _scratch = tempfile.TemporaryDirectory(prefix="trtcache-fuzz-")
 SCRATCH = Path(_scratch.name)

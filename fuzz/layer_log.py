@@ -1,4 +1,4 @@
-"""A build log is either refused with ValueError, or gives layers of the shape that the engine info is made from."""
+"""Fuzzes the layer log parser: any text must raise ValueError, or give well-formed layers and tensors."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""A calibration table in any form is either refused with a trtcache error, or read and written in every form."""
+"""Fuzzes the calibration table reader: any input must raise a trtcache error, or round-trip through every format."""
 
 import contextlib
 import json

@@ -1,5 +1,6 @@
-// The part of TensorRT's plugin interface that this example uses, declared here because the wheels hold no headers.
-// Only the layout matters: the order of members and of virtual functions. With TensorRT's SDK, use <NvInfer.h>.
+// The part of TensorRT's plugin interface that this example uses. It is declared here because TensorRT's wheels contain
+// no headers. Only the binary layout matters, which is the order of members and of virtual functions. If you have
+// TensorRT's SDK, include <NvInfer.h> instead.
 #pragma once
 
 #include <cstddef>

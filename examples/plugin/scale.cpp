@@ -9,7 +9,7 @@ namespace {
 
 using namespace plugin_abi;
 
-// The parser looks a node up by these: its op_type, and its attributes plugin_version and plugin_namespace.
+// TensorRT's parser matches these to a node's op_type and its attributes plugin_version and plugin_namespace.
 constexpr char kName[] = "ScaleBy";
 constexpr char kVersion[] = "1";
 constexpr char kNamespace[] = "";
@@ -55,7 +55,7 @@ public:
         return launchScale(x, static_cast<float*>(outputs[0]), count, factor_, stream);
     }
     Plugin* attachToContext(void*) override { return clone(); }
-    // What is returned here goes into the engine, and comes back to createPlugin when the engine is loaded.
+    // These fields are stored in the engine, and passed to createPlugin when the engine is loaded.
     Fields const* getFieldsToSerialize() override { return &fields_; }
 
 private:
@@ -74,7 +74,7 @@ public:
         }
         return nullptr;
     }
-    // The node's attributes that the parser hands to createPlugin.
+    // Lists the node attributes that the parser passes to createPlugin.
     Fields const* getFieldNames() override { return &fields_; }
     char const* getPluginName() const override { return kName; }
     char const* getPluginVersion() const override { return kVersion; }

@@ -1,6 +1,6 @@
 """The operator ScaleBy, y = x * factor, as a Python plugin. Importing this file registers it.
 
-Running the engine needs CuPy. Building it does only where TensorRT times the plugin, as classic TensorRT may.
+Running the engine needs CuPy. Building needs CuPy only if TensorRT times the plugin, which classic TensorRT may do.
 """
 
 import math
@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 
-# The TensorRT that the importing program uses.
+# Use the same TensorRT package as the program that imports this file.
 if "tensorrt_rtx" in sys.modules:
     import tensorrt_rtx as trt
 else:
@@ -77,5 +77,5 @@ class ScaleByCreator(trt.IPluginCreatorV3One):
         return ScaleBy(next(field.data[0] for field in fields if field.name == "factor"))
 
 
-creator = ScaleByCreator()  # the registry does not keep it alive
+creator = ScaleByCreator()  # Keep a reference, because TensorRT's registry does not keep the creator alive.
 trt.get_plugin_registry().register_creator(creator, NAMESPACE)

@@ -1,4 +1,7 @@
-"""Rewriting a model as what its hash covers, so that what does not count cannot matter to the engine."""
+"""Rewrites a model in canonical form, which holds only what the graph hash covers.
+
+Engines are built from this form, so nothing that the hash ignores can change an engine.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -25,16 +28,17 @@ from trtcache.graph.sizes import check_decoded_weights
 from trtcache.graph.skeleton import INLINE_BYTES, point_at
 from trtcache.graph.weights import Weights, byte_size, external_span, holds_varints
 
-_IR_VERSION = 10  # has function overloads, and every runtime in use reads it
+_IR_VERSION = 10  # This ONNX IR version has function overloads, and every supported runtime reads it.
 
 
 def canonical_proto(
     model: Model, weights: Weights, new_locations: Mapping[str, str], *, decode: bool = True
 ) -> ModelProto:
-    """The live graph in canonical order, with large weights left where `new_locations` says that they are.
+    """Returns the model without unused nodes, in canonical order, with its large weights as external data.
 
-    Sparse weights and large lists of varints are decoded into it, which can take gigabytes. Without `decode` they
-    have no values, and the result serves only to look names up.
+    `new_locations` maps each external-data location to the location to write. Sparse weights and large varint lists are
+    decoded into the result, which can take gigabytes. With `decode=False` they get no values, and the result is good
+    only for looking up names.
     """
     check_decoded_weights(model)
     writer = _Writer(model, weights, new_locations, decode)
@@ -55,20 +59,21 @@ def _used_opsets(body: Body, main: Body) -> list[onnx.OperatorSetIdProto]:
     for domain in sorted(filter(body.opsets.__contains__, operators)):
         own = body.opsets[domain]
         outer = main.opsets.get(domain, own)
-        # A function can be inlined only at the model's version. ONNX allows it another where the operators agree.
+        # A function can be inlined only if it has the model's opset version. ONNX allows a different version if the
+        # function's operators are the same in both, so use the model's version in that case.
         agree = all(_since(name, own, domain) == _since(name, outer, domain) for name in operators[domain])
         opsets.append(helper.make_opsetid(domain, outer if agree else own))
     return opsets
 
 
 def _since(operator: str, version: int, domain: str) -> int:
-    """The version that last changed the operator; for a custom one, any may have."""
+    """Returns the opset version that last changed a standard operator, or `version` for a custom operator."""
     is_standard = onnx.defs.has(operator, version, domain)
     return onnx.defs.get_schema(operator, version, domain).since_version if is_standard else version
 
 
 def _bare(value: ValueInfoProto) -> ValueInfoProto:
-    """Its name and type, with no remarks and one spelling of an unknown size."""
+    """Returns a copy of a value's name and type, without annotations and with unknown sizes in one form."""
     bare = ValueInfoProto(name=value.name)
     if value.type.WhichOneof("value"):
         bare.type.CopyFrom(value.type)
@@ -83,7 +88,10 @@ def _bare(value: ValueInfoProto) -> ValueInfoProto:
 
 
 def _add_outputs(function: LiveGraph, out: FunctionProto) -> None:
-    """Give each output a node of its own. Inlining renames a value to its output's name, even the model's input."""
+    """Writes a function's outputs, adding an Identity node for each output that repeats an input or another output.
+
+    Inlining renames a value after the function's output, and without the Identity it could rename a model input.
+    """
     names = {name for graph in function.walk() for name in (*graph.inputs, *graph.weights)}
     names.update(name for graph in function.walk() for node in graph.nodes for name in node.outputs)
     unused_names = itertools.filterfalse(names.__contains__, (f"output_{number}" for number in itertools.count()))
@@ -96,6 +104,7 @@ def _add_outputs(function: LiveGraph, out: FunctionProto) -> None:
 
 
 class _Writer:
+    """Copies the live nodes and weights of a model into the protobuf messages of its canonical form."""
     def __init__(self, model: Model, weights: Weights, new_locations: Mapping[str, str], decode: bool) -> None:
         self._model = model
         self._weights = weights
@@ -133,7 +142,8 @@ class _Writer:
                 out.value_info.extend(_bare(declared[name]) for name in node.outputs if name in declared)
 
     def _node(self, node: LiveNode, body: Body, out: NodeProto) -> None:
-        out.name = node.proto.name or f"node_of_{next(filter(None, node.outputs))}"  # as TensorRT would name it
+        # TensorRT gives an unnamed node the same name.
+        out.name = node.proto.name or f"node_of_{next(filter(None, node.outputs))}"
         out.op_type, out.domain, out.overload = node.proto.op_type, domain_of(node.proto.domain), node.proto.overload
         out.input.extend(node.inputs)
         out.output.extend(node.outputs)
@@ -174,7 +184,7 @@ class _Writer:
         return tensor
 
     def _densify(self, name: str, sparse: onnx.SparseTensorProto) -> TensorProto:
-        """TensorRT's parser does not read sparse weights."""
+        """Converts a sparse weight to a dense tensor, because TensorRT's parser cannot read sparse weights."""
         values, indices = self._weights.array_of(sparse.values), self._weights.array_of(sparse.indices)
         shape = tuple(sparse.dims)
         damaged = InvalidModelError(

@@ -1,4 +1,4 @@
-"""Refusing models that TensorRT cannot build, or would silently build into something else."""
+"""Rejects models that TensorRT cannot build, or would silently build into an engine that computes something else."""
 
 import onnx
 from onnx import AttributeProto, TensorProto
@@ -15,12 +15,13 @@ IO_TYPES = frozenset(
         *("INT4", "INT8", "UINT8", "INT32", "INT64", "BOOL"),
     )
 )
-# ONNX Runtime's forerunners of standard operators, which mean the same.
+# These ONNX Runtime operators behave exactly like the standard operators of the same name.
 SAME_AS_STANDARD = {("com.microsoft", name) for name in (*QDQ, "Gelu", "GridSample", "Trilu")}
 
 
 def check_interface(model: Model) -> list[str]:
-    """Refuse inputs and outputs of types that TensorRT lacks, and return warnings about those that it changes."""
+    """Rejects input and output types that TensorRT lacks, and returns warnings about any that it converts or renames.
+    """
     inputs = set(model.main.graph.inputs)
     declared = [("input", value) for value in model.proto.graph.input if value.name in inputs]
     declared += [("output", value) for value in model.proto.graph.output if value.type.WhichOneof("value")]
@@ -50,7 +51,10 @@ def check_interface(model: Model) -> list[str]:
 
 
 def check_references(model: Model) -> None:
-    """Only a node in a function can take an attribute from a caller. Elsewhere its value would be read as zero."""
+    """Rejects attribute references (`ref_attr_name`) anywhere but on a node inside a function.
+
+    Elsewhere there is no caller to supply the value, and the attribute would be read as zero.
+    """
     for graph in model.main.graph.walk():
         for node in graph.nodes:
             if reference := _first_reference(node.attributes):
@@ -72,7 +76,10 @@ def _misplaced(reference: AttributeProto, owner: str) -> InvalidModelError:
 
 
 def check_domains(model: Model) -> None:
-    """TensorRT's parser ignores domains, and would build the standard operator in place of a custom one."""
+    """Rejects custom operators that have the name of a standard ONNX operator.
+
+    TensorRT's parser ignores operator domains, so it would build the standard operator instead.
+    """
     nodes = [
         node.proto
         for body in model.bodies

@@ -1,6 +1,6 @@
-"""The graph hash: BLAKE3 over a canonical form of everything that can change an engine.
+"""Computes the graph hash: BLAKE3 over everything in a model that can change the engine.
 
-The bytes written here are a released format. A change to them needs a new SCHEME, and changes every key.
+The bytes that are hashed are a released format. Changing them requires a new SCHEME and changes every cache key.
 """
 
 import struct
@@ -25,13 +25,14 @@ _Scope = ChainMap[str, int]
 @dataclass(frozen=True)
 class GraphDigests:
     graph_hash: str
-    tensor_names: str  # of inner tensors, which a calibration table gives
-    node_names: str  # which engine info gives
-    structure: str  # all but the weights' values, to tell a fine-tune from another graph; no key holds it
+    tensor_names: str  # Hash of the intermediate tensors' names, which calibration tables refer to.
+    node_names: str  # Hash of the node names, which appear in the engine info.
+    # Hash without the weights' values, which identifies fine-tunes of one graph. It is not part of any key.
+    structure: str
 
 
 class _Fields:
-    """A hash fed with labelled, length-delimited fields, so that no two sequences of fields give equal bytes."""
+    """Hashes labelled, length-prefixed fields, so that different sequences of fields never give the same bytes."""
 
     def __init__(self) -> None:
         self._hasher = blake3()
@@ -44,6 +45,7 @@ class _Fields:
             self._flush()
 
     def values(self, label: bytes, value: bytes) -> None:
+        """Adds weight values to the main hash, and leaves them out of the `without_values` hash."""
         self._flush()
         self._hasher.update(b"%b:%d:%b" % (label, len(value), value))
 
@@ -70,6 +72,7 @@ def digest_model(model: Model, weights: Weights) -> GraphDigests:
 
 
 class _Canonicaliser:
+    """Walks a model's live graph in canonical order and feeds each element to the hashes."""
     def __init__(self, model: Model, weights: Weights) -> None:
         self._model = model
         self._weights = weights
@@ -122,7 +125,8 @@ class _Canonicaliser:
         self._out.ints(b"outputs", *(scope[name] for name in graph.outputs))
 
     def _define(self, name: str, scope: _Scope) -> None:
-        # Numbers, not content hashes: one RandomNormal used twice differs from two equal ones.
+        # Tensors are identified by sequence number, not by a hash of how they are computed, because one RandomNormal
+        # node that is used twice differs from two identical nodes.
         if name:
             self._tensor_names.text(b"tensor", name)
             scope[name] = self._value_count
@@ -142,7 +146,7 @@ class _Canonicaliser:
             self._attribute(attribute)
             for subgraph in node.subgraphs.get(attribute.name, ()):
                 self._graph(subgraph, scope)
-        # Nothing can infer what a custom operator makes, so what the model says about it counts.
+        # A custom operator's output types cannot be inferred, so the types that the model declares are hashed.
         if inner_types and self._model.is_custom(self._body, node.proto):
             for index, name in enumerate(node.outputs):
                 if name in inner_types:
@@ -157,9 +161,9 @@ class _Canonicaliser:
         out.ints(b"kind", attribute.type)
         if attribute.ref_attr_name:
             out.text(b"refers-to", attribute.ref_attr_name)
-        # Every member is read, whatever the kind says. A zero and an absent scalar read the same in ONNX.
+        # Hash every value field, whatever type the attribute declares. ONNX reads an absent scalar as zero.
         out.add(b"scalars", struct.pack("<fq", attribute.f, attribute.i) + attribute.s)
-        for member in _SINGLE_MESSAGES:  # a list of one is not the thing itself
+        for member in _SINGLE_MESSAGES:  # A single value must hash differently from a list of one value.
             if attribute.HasField(member):
                 out.text(b"single", member)
         if attribute.ints:
@@ -204,7 +208,7 @@ class _Canonicaliser:
             self._out.text(b"opaque", declared.opaque_type.name)
 
     def _dimension(self, dim: TensorShapeProto.Dimension) -> int:
-        """A fixed size, or a negative number that equal symbols share."""
+        """Encodes a dimension as its fixed size, or as a negative number that all dimensions of the same name share."""
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
         return -1 - self._symbols.setdefault(dim.dim_param or object(), len(self._symbols))

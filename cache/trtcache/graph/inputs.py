@@ -1,4 +1,4 @@
-"""Reading the input signature from a model."""
+"""Reads the names, types and shapes of a model's inputs."""
 
 from onnx import TensorProto, TensorShapeProto, ValueInfoProto, helper
 
@@ -6,7 +6,7 @@ from trtcache.graph.live import LiveGraph, domain_of
 from trtcache.graph.model import Model
 from trtcache.graph.summary import Dim, InputSpec
 
-# Operands whose values are a shape. TensorRT knows of more, and the build asks it.
+# The index of the operand that holds a shape, by operator. The list is incomplete; the build asks TensorRT itself.
 _SHAPE_OPERAND = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Resize": 3}
 _KEEPS_VALUES = ("Identity", "Cast", "Concat", "Squeeze", "Unsqueeze", "Add", "Sub", "Mul", "Div")
 
@@ -35,6 +35,7 @@ def _dim(dim: TensorShapeProto.Dimension) -> Dim:
 
 
 def _shape_values(graph: LiveGraph) -> set[str]:
+    """Returns the names of the tensors whose values are used as a shape, directly or through simple arithmetic."""
     names: set[str] = set()
     for node in reversed(graph.nodes):
         operator = node.proto.op_type

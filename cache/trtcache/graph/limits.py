@@ -1,4 +1,7 @@
-"""How much a graph may hold. Each limit is far above real models, and bounds what reading one can cost."""
+"""Size limits for ONNX graphs, which bound the time and memory that reading an upload can take.
+
+Every limit is far above what real models need.
+"""
 
 from dataclasses import dataclass
 
@@ -9,6 +12,7 @@ _SMALLER = "Export loops as Loop nodes and not unrolled, or split the model."
 
 @dataclass(eq=False)
 class Limit:
+    """An upper bound on a count, with the noun and the remedy for the error that is raised above it."""
     most: int
     what: str
     remedy: str
@@ -18,7 +22,7 @@ class Limit:
             raise self.refusal(count, subject)
 
     def refusal(self, count: int, subject: str = "The model") -> TooLargeError:
-        # Counting stops at the limit, so there may be more.
+        # Counting stops at the limit, so the message says "at least".
         return TooLargeError(f"{subject} has at least {count:,} {self.what}; the limit is {self.most:,}. {self.remedy}")
 
 
@@ -43,9 +47,9 @@ INTERFACE = Limit(10_000, "inputs and outputs", "Join them into fewer tensors.")
 RANK = Limit(64, "axes", "TensorRT takes 8; reshape it outside the model.")  # NumPy's limit
 TENSOR_BYTES = Limit(1 << 40, "bytes", "No GPU holds that; give the sizes that the engine will really see.")
 CALL_DEPTH = Limit(100, "levels of functions that call each other", "Inline them with onnx.inliner.")
-# Protobuf ends at 100 nested messages, and each level takes three.
+# Protobuf allows 100 nested messages, and each level of subgraphs uses three.
 SUBGRAPH_DEPTH = Limit(32, "levels of subgraphs", "Export it with fewer If, Loop and Scan nodes inside each other.")
-# With the sparse weights and the rest of the graph, these must fit in protobuf's 2 GiB.
+# The decoded weights must fit in one protobuf message (2 GiB) together with the rest of the graph.
 DECODED_BYTES = Limit(
     1792 << 20, "bytes of weights that are sparse or lists of integers", "Store them dense, as external data."
 )

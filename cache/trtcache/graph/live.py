@@ -1,4 +1,7 @@
-"""The part of a graph that its outputs depend on, in an order that no name or file order affects."""
+"""Finds a graph's live nodes and weights, which are the ones that its outputs depend on.
+
+They are put in canonical order, which depends neither on their names nor on their order in the file.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +12,7 @@ from trtcache.errors import InvalidModelError
 
 Weight = TensorProto | SparseTensorProto
 
-# A Constant node's other attributes: the member that holds the value, its type, and a tensor's member for it.
+# Maps each non-tensor attribute of a Constant node to (AttributeProto field, element type, TensorProto field).
 _CONSTANT_FORMS = {
     "value_float": ("f", TensorProto.FLOAT, "float_data"),
     "value_floats": ("floats", TensorProto.FLOAT, "float_data"),
@@ -26,20 +29,21 @@ class LiveNode:
     inputs: list[str]
     outputs: list[str]
     attributes: list[AttributeProto]  # sorted by name
-    subgraphs: dict[str, list["LiveGraph"]]  # by attribute
+    subgraphs: dict[str, list["LiveGraph"]]  # by attribute name
 
 
 @dataclass(slots=True)
 class LiveGraph:
+    """A graph or function reduced to the nodes and weights that its outputs depend on."""
     proto: GraphProto | FunctionProto
     inputs: list[str]
     outputs: list[str]
-    nodes: list[LiveNode] = field(default_factory=list)  # each after all that it needs
-    weights: dict[str, Weight] = field(default_factory=dict)  # initializers and Constant nodes alike
-    captures: list[str] = field(default_factory=list)  # used here and defined in an outer graph
+    nodes: list[LiveNode] = field(default_factory=list)  # in topological order
+    weights: dict[str, Weight] = field(default_factory=dict)  # both initializers and Constant nodes
+    captures: list[str] = field(default_factory=list)  # tensors that this graph reads from an enclosing graph
 
     def walk(self) -> Iterator["LiveGraph"]:
-        """This graph and every subgraph in it."""
+        """Yields this graph and all its subgraphs, recursively."""
         yield self
         for node in self.nodes:
             for subgraphs in node.subgraphs.values():
@@ -48,11 +52,12 @@ class LiveGraph:
 
 
 def domain_of(name: str) -> str:
+    """Normalises an operator domain: "ai.onnx" and "" both mean standard ONNX, and both give ""."""
     return "" if name == "ai.onnx" else name
 
 
 def describe_node(node: NodeProto) -> str:
-    """A node as messages name it. Many exporters leave nodes unnamed."""
+    """Returns a node's description for error messages, naming its first output if the node has no name."""
     operator = f"{node.domain}::{node.op_type}" if domain_of(node.domain) else node.op_type
     if node.name:
         return f"{operator} node {node.name!r}"
@@ -78,6 +83,7 @@ def live_function(function: FunctionProto) -> LiveGraph:
 
 
 def _trace(live: LiveGraph, nodes: Sequence[NodeProto], weights: list[tuple[str, Weight]]) -> LiveGraph:
+    """Fills `live` with the nodes and weights that are reachable backwards from its outputs, and returns it."""
     definitions: list[tuple[str, Weight | NodeProto | None]] = [(name, None) for name in live.inputs]
     definitions += weights
     definitions += [(name, node) for node in nodes for name in node.output if name]
@@ -88,7 +94,7 @@ def _trace(live: LiveGraph, nodes: Sequence[NodeProto], weights: list[tuple[str,
             ambiguous.add(name)
         sources[name] = source
 
-    # Depth first with a stack of its own, as a graph can be deeper than Python's.
+    # The depth-first search uses an explicit stack, because a graph can be deeper than Python's recursion limit.
     done = {""}
     entered: set[int] = set()
     stack: list[str | LiveNode] = [*reversed(live.outputs), *live.inputs]
@@ -139,7 +145,7 @@ def _subgraphs_of(attribute: AttributeProto) -> list[LiveGraph]:
 
 
 def _as_weight(source: Weight | NodeProto | None) -> Weight | NodeProto | None:
-    """A Constant node as the weight that it holds; anything else as it is."""
+    """Returns the tensor of a Constant node, and any other argument unchanged."""
     if not isinstance(source, NodeProto) or source.op_type != "Constant" or domain_of(source.domain):
         return source
     if len(source.attribute) != 1 or len(source.output) != 1 or source.attribute[0].ref_attr_name:

@@ -1,4 +1,4 @@
-"""Matching a model's external-data locations to files, without ever leaving the upload."""
+"""Matches a model's external-data locations to files, and rejects paths that lead outside the upload."""
 
 import os
 import posixpath
@@ -12,7 +12,7 @@ _MAX_LOCATION = 4096
 
 
 def normalise_location(location: str) -> str:
-    """The location with forward slashes and no `./`; refused if it could name a file outside the upload."""
+    """Returns an external-data location as a clean POSIX path, or raises if it could point outside the upload."""
     if not isinstance(location, str):  # protobuf hands over bytes where text is not UTF-8
         raise InvalidModelError(f"The external-data location {location!r} is not UTF-8. Export the model again.")
     if len(location) > _MAX_LOCATION:
@@ -20,7 +20,7 @@ def normalise_location(location: str) -> str:
             f"The external-data location {location[:80]!r}... has {len(location):,} characters, and no path has over "
             f"{_MAX_LOCATION:,}. Save the model with a location such as 'model.onnx.data'."
         )
-    path = PureWindowsPath(location)  # understands both kinds of slash, and drive letters
+    path = PureWindowsPath(location)  # PureWindowsPath understands both kinds of slash, and drive letters.
     if not path.parts or path.anchor or ".." in path.parts or "\0" in location:
         raise InvalidModelError(
             f"The external-data location {location!r} does not stay inside the upload. Save the model with "
@@ -30,9 +30,10 @@ def normalise_location(location: str) -> str:
 
 
 def match_locations(locations: Collection[str], file_names: Collection[str], unused: Collection[str]) -> dict[str, str]:
-    """Give each location the file that has its whole name or, failing that, uniquely has its base name.
+    """Maps each external-data location to the name of the uploaded file that holds it.
 
-    A file that is named for one of the `unused` locations stands in for no other.
+    A file matches by its full path, or else by its base name if that is unambiguous. `unused` lists locations that only
+    dead weights refer to; a file with such a name is never matched to another location.
     """
     by_path: dict[str, str] = {}
     for name in file_names:
@@ -59,9 +60,9 @@ def match_locations(locations: Collection[str], file_names: Collection[str], unu
 
 
 def files_beside(model: Path, locations: Collection[str]) -> dict[str, Path]:
-    """The files in a local model's folder that its locations name."""
+    """Returns the external-data files that exist in a local model's folder, by location."""
     folder = model.parent.resolve()
-    # In a Hugging Face cache the model and its weights are all links into one folder of blobs.
+    # In a Hugging Face cache, the model and its weights are symbolic links into one `blobs` folder.
     blob_folder = model.resolve().parent
     files = {}
     for location in locations:

@@ -1,4 +1,4 @@
-"""An ONNX model, opened: its live graph, the functions that it calls, and the files that it needs."""
+"""Opens an ONNX model and finds its live graph, the local functions that it calls, and its external-data files."""
 
 import graphlib
 from collections import ChainMap
@@ -21,13 +21,14 @@ FunctionId = tuple[str, str, str]  # domain, name, overload
 
 @dataclass(frozen=True)
 class Body:
-    """The main graph or a local function, with the opset versions that hold in it."""
+    """The main graph or a local function, together with the opset versions that apply inside it."""
 
     graph: LiveGraph
     opsets: Mapping[str, int]
 
 
 class Model:
+    """An ONNX file that is parsed and structurally checked, while its large weights stay on disk."""
     def __init__(self, path: Path) -> None:
         self._bytes = map_file(path)
         self.proto = read_skeleton(self._bytes)
@@ -47,16 +48,16 @@ class Model:
 
     @cached_property
     def locations(self) -> list[str]:
-        """The external files that live weights lie in."""
+        """The external-data locations of the weights that the outputs depend on."""
         spans = (external_span(tensor) for tensor in self.tensors() if tensor.data_location == TensorProto.EXTERNAL)
         return sorted({location for location, _, _ in spans} - {MODEL_FILE})
 
     def match_files(self, names: Collection[str]) -> dict[str, str]:
-        """For each of its locations, the name that the file came under."""
+        """Maps each external-data location of the model to the matching file name in `names`."""
         return match_locations(self.locations, names, self._all_locations.difference(self.locations))
 
     def weights(self, files: Mapping[str, Path]) -> Weights:
-        """Its weights, given the external files by the names that they came under."""
+        """Returns a reader for the model's weights. `files` maps uploaded file names to their paths."""
         names = self.match_files(files)
         return Weights(self._bytes, {location: files[name] for location, name in names.items()})
 
@@ -70,7 +71,7 @@ class Model:
 
     @cached_property
     def stored_weights(self) -> list[Weight]:
-        """The live ones, wherever in the graph they are."""
+        """All weights that the outputs depend on, including those in subgraphs, functions and node attributes."""
         weights: list[Weight] = []
         for body in self.bodies:
             attributes = list(function_defaults(body))
@@ -82,7 +83,7 @@ class Model:
         return weights
 
     def _trace_functions(self) -> list[FunctionId]:
-        """Find the functions that are called, and list each before those that it calls."""
+        """Fills `self.functions` with the local functions in use, and returns their ids with callers before callees."""
         defined: dict[FunctionId, list[FunctionProto]] = {}
         for function in self.proto.functions:
             defined.setdefault((domain_of(function.domain), function.name, function.overload), []).append(function)
@@ -120,6 +121,7 @@ def function_id(node: NodeProto) -> FunctionId:
 
 
 def function_defaults(body: Body) -> list[AttributeProto]:
+    """Returns the default values of a function's attributes, sorted by name. The main graph has none."""
     proto = body.graph.proto
     return sorted(proto.attribute_proto, key=lambda item: str(item.name)) if isinstance(proto, FunctionProto) else []
 
@@ -138,7 +140,10 @@ def _parts(weight: Weight) -> tuple[TensorProto, ...]:
 
 
 def _all_locations(model: onnx.ModelProto) -> set[str]:
-    """Those of dead weights too: a model that points outside its upload is refused, whether or not that is read."""
+    """Returns every external-data location in the model, including the locations of unused weights.
+
+    A model that points outside its upload is rejected even if the weight would never be read.
+    """
     weights: list[Weight] = []
     pending: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
     pending += [graph for info in model.training_info for graph in (info.initialization, info.algorithm)]
@@ -162,11 +167,13 @@ def _opsets(proto: onnx.ModelProto | FunctionProto) -> dict[str, int]:
         if not 0 <= opset.version < 2**31:
             raise InvalidModelError(f"The model names the opset version {opset.version}. Export it again.")
         domain = domain_of(opset.domain)
-        opsets[domain] = max(opset.version, opsets.get(domain, 0))  # ONNX binds a node to the highest
+        # ONNX uses the highest version if a domain is imported twice.
+        opsets[domain] = max(opset.version, opsets.get(domain, 0))
     return opsets
 
 
 def _check_closed(graph: LiveGraph) -> None:
+    """Raises if the main graph or a function reads a tensor that nothing defines."""
     if graph.captures:
         name = graph.captures[0]
         user = next((node for inner in graph.walk() for node in inner.nodes if name in node.inputs), None)

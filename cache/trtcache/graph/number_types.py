@@ -1,4 +1,4 @@
-"""Finding the number types in a model that not every GPU has, such as FP8."""
+"""Finds the number types in a model that not every GPU supports, such as FP8."""
 
 from collections.abc import Iterator
 
@@ -10,12 +10,12 @@ from trtcache.precisions import NUMBER_TYPES, in_table_order
 
 _BY_ONNX_TYPE = {it.onnx_type: it.name for it in NUMBER_TYPES.values()}
 _TYPE_ATTRIBUTES = frozenset(("to", "dtype", "output_dtype", "output_datatype", "scale_type", "precision"))
-# TensorRT's own operators have their type in their name, and often nowhere else.
+# TensorRT's own quantization operators often state their type only in their name.
 _BY_OPERATOR_PREFIX = {"TRT_FP8": "fp8", "TRT_MXFP8": "fp8", "TRT_INT4": "int4", "TRT_FP4": "fp4"}
 
 
 def number_types(model: Model) -> tuple[str, ...]:
-    """Only nodes and weights that the outputs depend on count, in subgraphs and functions too."""
+    """Returns the names of the special number types, such as fp8, that the model's live nodes and weights use."""
     found = {_BY_ONNX_TYPE.get(tensor.data_type) for tensor in model.tensors()}
     graphs = [graph for body in model.bodies for graph in body.graph.walk()]
     attributes = [it for body in model.bodies for it in function_defaults(body)]
@@ -28,7 +28,10 @@ def number_types(model: Model) -> tuple[str, ...]:
 
 
 def _attribute_types(attributes: list[AttributeProto]) -> list[int]:
-    """A function can take a type from its caller under any name, so those names are followed too."""
+    """Returns the ONNX element types that attributes such as Cast's `to` name.
+
+    A function can receive a type from its caller under any attribute name, so attribute references are followed.
+    """
     names = set(_TYPE_ATTRIBUTES)
     references = [it for it in attributes if it.ref_attr_name]
     while passed := {it.ref_attr_name for it in references if it.name in names} - names:

@@ -1,4 +1,4 @@
-"""Finding out whether a model's own quantization is the symmetric Q/DQ that TensorRT builds."""
+"""Checks that an already quantized model uses the symmetric Q/DQ form that TensorRT can build."""
 
 from collections import ChainMap
 from dataclasses import dataclass
@@ -12,23 +12,26 @@ from trtcache.graph.weights import Weights
 
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 INTEGER_OPERATORS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear")
-_ATTRIBUTE = "\0"  # in a scope, this comes before the name of an attribute that a function's caller gives
+_ATTRIBUTE = "\0"  # This prefix keeps a function's attribute names apart from tensor names in a scope.
 
 
 @dataclass(frozen=True, eq=False)
 class _Origin:
-    """What is plain to see of a value: its element type, and the weight that fills it."""
+    """What is statically known about a tensor: its element type and, for a constant, the weight that it comes from."""
 
     element: int | None
     weight: TensorProto | None = None
 
 
-_Origins = list[_Origin]  # none where nothing is known; one for each caller where a function is given it
+_Origins = list[_Origin]  # Empty if nothing is known. A function's parameter has one entry for each different argument.
 _Scope = ChainMap[str, _Origins]
 
 
 def check_quantization(model: Model, weights: Weights, *, lenient: bool = False) -> bool:
-    """Refuse quantization that is not symmetric Q/DQ. Returns whether it has an activation in INT8."""
+    """Returns whether the model quantizes an activation to INT8.
+
+    Unless `lenient` is set, it raises for quantization that is not symmetric Q/DQ.
+    """
     check = _Check(model, weights)
     check.visit(model.main.graph, ChainMap(), {})
     for identity in model.callers_first:
@@ -44,13 +47,15 @@ def check_quantization(model: Model, weights: Weights, *, lenient: bool = False)
 
 
 class _Check:
+    """Walks a model and collects the quantization nodes that TensorRT cannot build."""
     def __init__(self, model: Model, weights: Weights) -> None:
         self._functions = model.functions
         self._weights = weights
         self.arguments: dict[FunctionId, dict[str, dict[_Origin, None]]] = {it: {} for it in model.functions}
         self.faults: list[str] = []
         self.has_int8 = False
-        self._zero_points: dict[int, tuple[TensorProto, object]] = {}  # holding a weight keeps its id its own
+        # Keyed by id(weight). The weight is stored too, so that Python cannot reuse its id.
+        self._zero_points: dict[int, tuple[TensorProto, object]] = {}
 
     def visit(self, graph: LiveGraph, outer: _Scope, arguments: dict[str, _Origins]) -> None:
         known: dict[str, _Origins] = {name: [] for name in graph.inputs}
@@ -101,24 +106,28 @@ class _Check:
         else:
             origins = scope.get(node.input[0], [])
         elements = {origin.element for origin in origins}
-        # TensorRT takes uint8 for int8 with only a warning, which halves the range and lets negatives through.
+        # TensorRT treats uint8 as int8 with only a warning, which halves the range and lets negative values through.
         if TensorProto.UINT8 in elements:
             self.faults.append(f"{describe_node(node)} (uint8)")
-        # With its weights alone in INT8, a model still computes in float.
+        # A model that quantizes only its weights still computes in floating point, so it does not count as INT8.
         sources = scope.get(node.input[0], [])
         is_stored = any(source.weight is not None for source in sources)
         takes_activation = not is_stored and (node.op_type == "QuantizeLinear" or bool(sources))
         self.has_int8 |= TensorProto.INT8 in elements and takes_activation
 
     def _first_not_zero(self, weight: TensorProto) -> object:
-        """Any number of nodes may share a zero point, so each is read once."""
+        """Returns a zero point's first non-zero element, or None.
+
+        It is cached, as many nodes can share a zero point.
+        """
         if id(weight) not in self._zero_points:
             self._zero_points[id(weight)] = (weight, self._weights.first_not_zero(weight))
         return self._zero_points[id(weight)][1]
 
 
 def _passed_on(node: LiveNode, operator: str, scope: _Scope) -> _Origins:
-    """Exporters put a node or two between a zero point and its use."""
+    """Follows a constant through nodes such as Cast and Reshape, which exporters put between a zero point and its use.
+    """
     if operator in ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand"):
         return scope.get(node.inputs[0], [])
     if operator == "Cast":

@@ -1,4 +1,4 @@
-"""Refusing a model that is small as a file but would be vast once its shapes are filled or its functions inlined."""
+"""Rejects a model whose file is small, but which would be huge with its tensors allocated or its functions inlined."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ from trtcache.graph.weights import BITS, byte_size, holds_varints
 
 MAX_DENSE_BYTES = 2**30  # sparse weights are made dense in memory
 
-_NAME_OVERHEAD = 32  # bytes
+_NAME_OVERHEAD = 32  # estimated bytes that inlining adds to a node's name, besides the caller's name
 _INLINED = "With its functions inlined, the model"
 
 
@@ -38,10 +38,13 @@ def _check_interface(model: Model) -> None:
 
 
 def check_decoded_weights(model: Model) -> None:
-    """These weights cannot be read in place from a file, so the canonical form holds them."""
+    """Rejects a model whose sparse and varint-encoded weights are too large to decode into memory.
+
+    These weights cannot be referenced as external data, so the canonical model has to contain them.
+    """
     dense_bytes = sparse_bytes = 0
     for weight in model.stored_weights:
-        # One of too many axes is refused as damaged when it is read.
+        # A weight with too many axes is skipped here, and rejected as damaged when it is read.
         if isinstance(weight, SparseTensorProto) and len(weight.dims) <= limits.RANK.most:
             element_bytes = max(1, BITS.get(weight.values.data_type, 64) // 8)
             dense_bytes += max(0, math.prod(weight.dims)) * element_bytes
@@ -57,15 +60,16 @@ def check_decoded_weights(model: Model) -> None:
 
 @dataclass
 class _Expansion:
-    """What a body amounts to once every call in it is inlined."""
+    """The size that a graph or function would have with all its function calls inlined."""
 
     counts: Counter[limits.Limit] = field(default_factory=Counter)
     uses: Counter[str] = field(default_factory=Counter)  # how often each of the function's attributes is copied
-    call_depth: int = 0  # of the calls below it
+    call_depth: int = 0  # deepest nesting of the function calls inside it
     subgraph_depth: int = 0
 
 
 class _Inlining:
+    """Checks the size limits against the model as it would be after inlining, without inlining anything."""
     def __init__(self, model: Model) -> None:
         self._model = model
         self._functions: dict[FunctionId, _Expansion] = {}
@@ -108,7 +112,7 @@ class _Inlining:
 
     def _add_call(self, node: LiveNode, callee: _Expansion, total: _Expansion, depth: int) -> None:
         total.counts.update(callee.counts)
-        # Every inlined node keeps the names of the calls that it came from.
+        # An inlined node's name includes the names of the calls that it came from.
         total.counts[limits.GRAPH_BYTES] += callee.counts[limits.NODES] * (len(node.proto.name) + _NAME_OVERHEAD)
         total.call_depth = max(total.call_depth, callee.call_depth + 1)
         total.subgraph_depth = max(total.subgraph_depth, callee.subgraph_depth + depth)

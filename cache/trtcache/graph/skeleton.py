@@ -1,8 +1,8 @@
-"""Parsing an ONNX file while its weights stay on disk.
+"""Parses an ONNX file without loading its large weights.
 
-One walk over the protobuf wire format counts what the file holds, since two bytes of it can cost hundreds when parsed,
-and finds the large tensor payloads. Each is replaced by an external-data reference to its place in the model file,
-and protobuf parses the remainder.
+One pass over the protobuf wire format checks the size limits, since two bytes in the file can take hundreds once
+parsed, and finds the large tensors. Each tensor's data is replaced by an external-data reference to its offset in the
+model file. Protobuf then parses what remains, which is called the skeleton.
 """
 
 from collections import defaultdict
@@ -16,15 +16,16 @@ from trtcache.graph import limits, wire
 from trtcache.graph.sniff import describe_non_model
 from trtcache.graph.wire import DELIMITED, FIXED32, FIXED64, VARINT, encode_varint, read_varint
 
-# Stands for the model file itself. Having a NUL, it is no file's name.
+# The external-data location that means the model file itself. The NUL keeps it from matching a real file name.
 MODEL_FILE = "\0model"
-# A key of external data. It marks a place in the model file that holds packed varints, not raw bytes.
+# An external-data key which says that the referenced bytes are packed varints and not raw data.
 VARINTS = "\0varints"
 # Smaller tensors stay inline: shape inference must be able to read axes, pads and shapes.
 INLINE_BYTES = 1024
 _MAX_DEPTH = 100  # protobuf's own limit on nested messages
 
-# Most models have too few bytes in small messages to pass any limit, and are hashed sooner if those are not opened.
+# Small messages are scanned only if the file could hold more fields than this. Most models cannot reach any limit, and
+# skipping their small messages makes hashing faster.
 _FEW_FIELDS = limits.GRAPHS.most
 
 _UNKNOWN = wire.Field()
@@ -34,7 +35,7 @@ _FLOAT_FIELDS = {
     TensorProto.FLOAT_DATA_FIELD_NUMBER: ("FLOAT", "COMPLEX64"),
     TensorProto.DOUBLE_DATA_FIELD_NUMBER: ("DOUBLE", "COMPLEX128"),
 }
-# In these each varint gives one element, or one byte of the smaller types.
+# In these fields each varint holds one element, or one byte of elements for types narrower than a byte.
 _VARINT_FIELDS = {
     TensorProto.INT32_DATA_FIELD_NUMBER: (
         *("INT32", "INT16", "UINT16", "INT8", "UINT8", "BOOL", "FLOAT16", "BFLOAT16", "INT4", "UINT4", "INT2", "UINT2"),
@@ -53,6 +54,7 @@ TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64
 
 
 def read_skeleton(data: memoryview) -> ModelProto:
+    """Parses an ONNX file, with each large tensor replaced by a reference to its place in the file."""
     if what := describe_non_model(bytes(data[:256])):
         raise InvalidModelError(f"The model file is not ONNX: it is {what}")
     try:
@@ -68,6 +70,7 @@ def read_skeleton(data: memoryview) -> ModelProto:
 
 
 def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    """Makes `tensor` refer to `length` bytes at `offset` in the external-data file `location`."""
     tensor.data_location = TensorProto.EXTERNAL
     del tensor.external_data[:]
     for key, value in (("location", location), ("offset", offset), ("length", length)):
@@ -75,21 +78,24 @@ def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> No
 
 
 class _Payload(NamedTuple):
+    """The position in the file of the protobuf field that holds a large tensor's data."""
     number: int
     field_start: int
     start: int
     end: int
-    values: int  # at most, where they are packed
+    values: int  # upper bound on the number of packed values
 
 
 class _Scan:
+    """One pass over a model's bytes, which enforces the size limits and cuts out large tensor data."""
     def __init__(self, data: memoryview) -> None:
         self._data = data
         self._counts: defaultdict[limits.Limit, int] = defaultdict(int)
         self._fields = 0
         self._edits: list[tuple[int, int, bytes]] = []  # start, end, replacement
         self._removed_bytes = 0
-        self._unopened: list[tuple[int, int, wire.Schema, int]] | None = []  # None once all are opened
+        # Small messages that have not been scanned yet. None once the file has proved large enough to need a full scan.
+        self._unopened: list[tuple[int, int, wire.Schema, int]] | None = []
         self._unopened_bytes = 0
 
     def skeleton(self) -> bytes:
@@ -106,7 +112,10 @@ class _Scan:
         return b"".join([*pieces, data[copied_to:]])
 
     def _message(self, start: int, end: int, schema: wire.Schema, depth: int) -> None:
-        """This loop runs for every field of the file, so varints of one byte are read in place."""
+        """Scans the protobuf message between two offsets, counting its fields against the limits.
+
+        The loop runs for every field of the file, so it decodes one-byte varints inline for speed.
+        """
         if depth > _MAX_DEPTH:
             raise DecodeError("nested too deeply")
         data, counts, most_fields = self._data, self._counts, limits.FIELDS.most
@@ -141,7 +150,7 @@ class _Scan:
                 break
             members, limit, packed_width, is_name, is_flat = schema.get(tag, _UNKNOWN)
             if limit is not None:
-                # A name is looked up in every graph around its node, and each is three messages up.
+                # A tensor name is looked up in every enclosing graph, and a graph level is three messages deep.
                 counts[limit] = count = counts[limit] + (1 + depth // 3 if limit is limits.LINKS else 1)
                 if count > limit.most:
                     raise limit.refusal(count)
@@ -164,6 +173,7 @@ class _Scan:
             self._fields += payload.values
 
     def _put_off(self, start: int, end: int, schema: wire.Schema, depth: int) -> bool:
+        """Postpones the scan of a small message. Returns False if the caller must scan it now."""
         if self._unopened is None:
             return False
         self._unopened.append((start, end, schema, depth))
@@ -178,6 +188,7 @@ class _Scan:
                 self._message(*message)
 
     def _leave_on_disk(self, start: int, end: int, payload: _Payload) -> bool:
+        """Replaces a tensor's data with a reference into the model file. Returns False if the data must stay inline."""
         limits.FIELDS.check(self._fields)
         limits.GRAPH_BYTES.check(end - self._removed_bytes - (payload.end - payload.field_start))
         tensor = TensorProto.FromString(

@@ -1,4 +1,4 @@
-"""Telling what a file is when it is not an ONNX model."""
+"""Recognises files that are often sent by mistake in place of an ONNX model."""
 
 from trtcache.support.text import decode_text
 
@@ -25,12 +25,12 @@ _BY_PREFIX = (
 
 
 def describe_non_model(head: bytes) -> str | None:
-    """Say what a file that begins with `head` is, and what to do; None if it may be ONNX."""
+    """Returns what kind of file starts with the bytes `head` and what to do about it, or None if it may be ONNX."""
     if not head:
         return "empty. Check that the export or the download finished."
-    if head[4:10] == b'\0\0\0\0{"':  # after the header's length, whose first byte can be any
+    if head[4:10] == b'\0\0\0\0{"':  # Safetensors starts with an 8-byte length and a JSON header.
         return f"a safetensors file, which holds weights but no graph. {_EXPORT}"
-    if head.startswith(b"\x08"):  # the IR version, which every exporter writes first
+    if head.startswith(b"\x08"):  # Every ONNX exporter writes the IR version field first.
         return None
     if head.startswith(b"PK\x03\x04"):
         if b"data.pkl" in head or b".data/" in head or b"/data/" in head:
@@ -40,7 +40,7 @@ def describe_non_model(head: bytes) -> str | None:
         return f"a TensorFlow Lite model. {_EXPORT}"
     if head[4:8] == b"ORTM":
         return "an ONNX Runtime .ort file. Send the ONNX model that it was converted from."
-    if head[2:6] == b'\0\0{"':  # Ultralytics puts a length and JSON before the plan
+    if head[2:6] == b'\0\0{"':  # Ultralytics puts a length and JSON metadata before the engine.
         return _ENGINE
     starts = head.lower(), decode_text(head, errors="ignore").lstrip().lower().encode(errors="ignore")
     return next((kind for prefixes, kind in _BY_PREFIX if any(it.startswith(prefixes) for it in starts)), None)

@@ -1,4 +1,4 @@
-"""The ways in: a model's hash alone, or its checked summary."""
+"""The entry points of this package, which return a model's graph hash or its validated summary."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,14 +17,17 @@ from trtcache.graph.summary import ModelSummary
 
 
 def graph_hash(path: Path, external_data: Mapping[str, Path] | None = None) -> str:
-    """The graph hash of any well-formed ONNX model. External data defaults to the files beside it."""
+    """Returns the graph hash of an ONNX model. By default, external data is read from the model's folder."""
     model = Model(path)
     files = files_beside(path, model.locations) if external_data is None else external_data
     return digest_model(model, model.weights(files)).graph_hash
 
 
 def summarise(model: Model, external_data: Mapping[str, Path], *, lenient: bool = False) -> ModelSummary:
-    """All that keys need of a model. Refuses one that cannot give a right engine, unless it is to be cut up."""
+    """Validates a model and returns everything about it that cache keys need.
+
+    With `lenient`, types and operators that TensorRT cannot build are accepted, because the model will be partitioned.
+    """
     check_sizes(model)
     check_references(model)
     weights = model.weights(external_data)

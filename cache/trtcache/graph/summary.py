@@ -1,18 +1,18 @@
-"""What is remembered of a model, so that a request for it need not open it again."""
+"""The facts that are stored about a model, so that later requests need not open the model again."""
 
 from dataclasses import dataclass
 
-SCHEME = 1  # of the graph hash
+SCHEME = 1  # version of the graph hash's format
 
-Dim = int | str | None  # fixed, symbolic, or dynamic with no name
+Dim = int | str | None  # a fixed size, the name of a dynamic axis, or None for an unnamed dynamic axis
 
 
 @dataclass(frozen=True)
 class InputSpec:
     name: str
     dtype: str  # NumPy's name for the type, such as "float32"
-    shape: tuple[Dim, ...] | None  # None where the model does not even give a rank
-    sets_a_shape: bool = False  # its values certainly decide the shape of another tensor
+    shape: tuple[Dim, ...] | None  # None if the model does not declare a rank
+    sets_a_shape: bool = False  # True if the input's values are known to determine another tensor's shape.
 
     @property
     def is_dynamic(self) -> bool:
@@ -27,11 +27,11 @@ class InputSpec:
 @dataclass(frozen=True)
 class ModelSummary:
     graph_hash: str
-    tensor_names: str  # digest of the inner tensor names
-    node_names: str  # digest of the node names
+    tensor_names: str  # hash of the intermediate tensors' names
+    node_names: str  # hash of the node names
     inputs: tuple[InputSpec, ...]
     has_int8_qdq: bool
-    external_files: dict[str, str]  # location in the model -> the name that its file came under
+    external_files: dict[str, str]  # external-data location -> name of the uploaded file
     warnings: tuple[str, ...]
     structure: str | None = None  # the graph hash without the weights' values
     number_types: tuple[str, ...] | None = None  # names from precisions.py; None if an older trtcache made the summary
@@ -39,17 +39,18 @@ class ModelSummary:
 
 @dataclass(frozen=True)
 class TableMatch:
-    """A supplied calibration table, as far as it applies to one graph."""
+    """The result of matching a user's calibration table against the tensors of one model."""
 
-    scales: str  # digest of the scales by their tensors' places, so that names and the table's form do not count
+    # Hash of the scales by tensor position, so that tensor names and the table's file format do not affect it.
+    scales: str
     matched: int
     entries: int
 
 
 @dataclass(frozen=True)
 class Selection:
-    """What the names in a request pick out of its model."""
+    """The nodes and tensors of a model that a request's `keep_float` option and calibration table refer to."""
 
-    keep_float: tuple[int, ...] = ()  # places of nodes, in canonical order
+    keep_float: tuple[int, ...] = ()  # indices of the nodes in canonical order
     table: TableMatch | None = None
-    keep_float_names: tuple[str, ...] = ()  # of the same nodes, for messages
+    keep_float_names: tuple[str, ...] = ()  # names of the same nodes, for messages

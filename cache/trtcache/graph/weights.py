@@ -1,4 +1,4 @@
-"""The bytes of a tensor, wherever and however it is stored."""
+"""Reads a tensor's data, whether it is stored as raw bytes, in typed fields or in an external file."""
 
 import math
 import mmap
@@ -27,15 +27,15 @@ BITS = {
     for name, number in TensorProto.DataType.items()
     if number not in (TensorProto.UNDEFINED, TensorProto.STRING)
 }
-_THREADED_BYTES = 1 << 20  # below this, handing work to threads costs more than it saves
-_SLICE_BYTES = 3 << 16  # holds whole elements of every type, those of 6 bits too
-# Weights may overlap in their files, which would let a small upload stand for petabytes.
+_THREADED_BYTES = 1 << 20  # Below this size, multithreaded hashing is slower than one thread.
+_SLICE_BYTES = 3 << 16  # A slice of this size holds whole elements of every type, including the 6-bit types.
+# Weights may overlap in their files. Without a limit, a small upload could make trtcache read petabytes.
 _MAX_OVERLAP = 4
 _OVERLAP_ALLOWANCE = 256 << 20
 
 
 def map_file(path: Path) -> memoryview:
-    """The file's bytes, paged in on demand. The mapping ends with the last view of it."""
+    """Memory-maps a file for reading. The mapping is released when the last view of it is dropped."""
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size == 0:
             return memoryview(b"")
@@ -51,12 +51,12 @@ def byte_size(tensor: TensorProto) -> int:
 
 
 def holds_varints(tensor: TensorProto) -> bool:
-    """Whether it lies in the model file as varints, which no other reader can be pointed at."""
+    """Returns whether the tensor refers to packed varints in the model file, which ONNX libraries cannot read there."""
     return tensor.data_location == TensorProto.EXTERNAL and any(entry.key == VARINTS for entry in tensor.external_data)
 
 
 def external_span(tensor: TensorProto) -> tuple[str, int, int]:
-    """Location, offset and length of an external tensor."""
+    """Returns the validated location, offset and length of a tensor's external data."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     size = byte_size(tensor)
     try:
@@ -76,16 +76,17 @@ def external_span(tensor: TensorProto) -> tuple[str, int, int]:
 
 
 class Weights:
+    """Reads and hashes the weights of one model, from the model file or its external-data files."""
     def __init__(self, model_bytes: memoryview, files: Mapping[str, Path]) -> None:
         self._model_bytes = model_bytes
         self._files = files
-        # One file at a time: each mapping holds a descriptor, and some models have a file per weight.
+        # Only one file is mapped at a time: a mapping holds a file descriptor, and some models have a file per weight.
         self._mapped = (MODEL_FILE, model_bytes)
         self._digests: dict[tuple[str, int, int], bytes] = {}
-        self._reads = Counter[str]()  # bytes, by purpose
+        self._reads = Counter[str]()  # bytes read so far, by purpose
 
     def digest_of(self, tensor: TensorProto) -> bytes:
-        """BLAKE3 of `bytes_of`. Tied weights may share a place in a file, which is then read once."""
+        """Returns the BLAKE3 hash of a tensor's raw bytes. Tied weights that share a file range are read only once."""
         if tensor.data_location != TensorProto.EXTERNAL or holds_varints(tensor):
             return _digest(self._pieces(tensor, "hash"))
         span = external_span(tensor)
@@ -94,18 +95,18 @@ class Weights:
         return self._digests[span]
 
     def bytes_of(self, tensor: TensorProto) -> bytes:
-        """What `raw_data` would hold."""
+        """Returns a tensor's data in the layout of ONNX's `raw_data`, however it is stored."""
         return b"".join(self._pieces(tensor, "copy"))
 
     def array_of(self, tensor: TensorProto) -> NDArray[np.generic]:
         return _array(tensor, tensor.dims, self.bytes_of(tensor))
 
     def first_not_zero(self, tensor: TensorProto) -> np.generic | None:
-        """The first element that is not zero, looked for a slice at a time."""
+        """Returns a tensor's first non-zero element, or None. It reads in slices to limit memory use."""
         byte_size(tensor)
         left, bits = math.prod(tensor.dims), BITS[tensor.data_type]
         if not left:
-            self.array_of(tensor)  # its shape may still be damaged
+            self.array_of(tensor)  # This raises if the empty tensor's shape is invalid.
         for piece in self._pieces(tensor, "search"):
             for start in range(0, len(piece), _SLICE_BYTES):
                 data = bytes(piece[start : start + _SLICE_BYTES])
@@ -166,19 +167,23 @@ def _digest(pieces: Iterable[bytes | memoryview]) -> bytes:
 def _array(tensor: TensorProto, dims: Sequence[int], data: bytes) -> NDArray[np.generic]:
     try:
         return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=dims, raw_data=data))
-    except (ValueError, OverflowError) as error:  # an empty tensor's other axes can be any size
+    except (ValueError, OverflowError) as error:  # An empty tensor's other axes can be too large for NumPy.
         raise _damaged(tensor, f"it has the shape {list(tensor.dims)}") from error
 
 
 def _from_varints(tensor: TensorProto, packed: memoryview) -> Iterator[bytes]:
-    """Protobuf decodes them a slice at a time; all at once they would take many times their size."""
+    """Yields the raw bytes of a tensor that is stored as packed varints.
+
+    It decodes in slices, because decoding everything at once would take many times the tensor's size in memory.
+    """
     size, bits = byte_size(tensor), BITS[tensor.data_type]
     stored_type = f"<u{max(1, bits // 8)}"
     tag = bytes([TensorProto.UINT64_DATA_FIELD_NUMBER << 3 | DELIMITED])
     start = made = 0
     while start < len(packed):
         try:
-            _, end = read_varint(packed, min(start + _SLICE_BYTES, len(packed)) - 1)  # to the end of a value
+            # End the slice at the end of a varint.
+            _, end = read_varint(packed, min(start + _SLICE_BYTES, len(packed)) - 1)
             values = TensorProto.FromString(tag + encode_varint(end - start) + packed[start:end]).uint64_data
         except (DecodeError, IndexError) as error:
             raise _damaged(tensor, "its values cannot be decoded") from error
@@ -194,7 +199,8 @@ def _from_varints(tensor: TensorProto, packed: memoryview) -> Iterator[bytes]:
 
 
 def _from_typed_fields(tensor: TensorProto, size: int) -> bytes:
-    if size > 8 * sum(len(getattr(tensor, field)) for field in TYPED_FIELDS):  # before the shape is allocated
+    # Check before allocating an array of the declared shape.
+    if size > 8 * sum(len(getattr(tensor, field)) for field in TYPED_FIELDS):
         raise _unfilled(tensor)
     try:
         return numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data

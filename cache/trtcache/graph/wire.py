@@ -1,4 +1,4 @@
-"""The protobuf wire format, and what a scan needs to know of each field of ONNX."""
+"""Protobuf wire-format helpers, and a table of ONNX's fields for the scan in `skeleton.py`."""
 
 from typing import NamedTuple, cast
 
@@ -28,13 +28,13 @@ _PACKED_WIDTHS = {FieldDescriptor.TYPE_FLOAT: 4, FieldDescriptor.TYPE_DOUBLE: 8}
 
 
 class Field(NamedTuple):
-    """A field that has a length."""
+    """Describes how the scan treats one length-delimited protobuf field."""
 
-    members: "Schema | None" = None  # where it is a message
-    limit: Limit | None = None  # that each one counts towards
-    packed_width: int = 0  # where it is a list of numbers: the fewest bytes that one takes
+    members: "Schema | None" = None  # the nested schema, if the field is a message
+    limit: Limit | None = None  # the limit that each occurrence counts towards
+    packed_width: int = 0  # for a packed list of numbers, the minimum bytes per number
     is_name: bool = False
-    is_flat: bool = False  # a message of single numbers and strings, in which there is nothing to count
+    is_flat: bool = False  # True for a message with only scalar fields, which the scan can skip.
 
 
 Schema = dict[int, Field]  # by tag
@@ -44,7 +44,7 @@ _schemas: dict[str, Schema] = {}
 
 def _schema(message: Descriptor) -> Schema:
     if message.full_name not in _schemas:
-        schema = _schemas[message.full_name] = {}  # before its members, as graphs hold graphs
+        schema = _schemas[message.full_name] = {}  # Register the schema first, because ONNX's messages are recursive.
         schema.update((field.number << 3 | DELIMITED, _field(field)) for field in message.fields)
     return _schemas[message.full_name]
 
@@ -66,7 +66,7 @@ TENSOR = _schema(cast(Descriptor, TensorProto.DESCRIPTOR))
 
 
 def read_varint(data: memoryview, position: int) -> tuple[int, int]:
-    """The value, and the position after it."""
+    """Decodes the varint at `position`, and returns its value and the position after it."""
     value = 0
     for index in range(10):
         byte = data[position + index]

@@ -1,1 +1,1 @@
-"""Finding out why TensorRT did not build a model, and what would make it build."""
+"""Finds out why TensorRT failed to build a model, and which change would make it build."""

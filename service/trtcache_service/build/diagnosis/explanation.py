@@ -1,6 +1,6 @@
-"""Explaining a failed build: first the node, input or option at fault, and then a remedy that a trial has built.
+"""Explains a failed build by finding the node, input or option at fault, and a remedy that a trial build confirms.
 
-This runs only after a failure. Each step asks TensorRT in a child process, so it also explains a crash.
+This runs only after a failure. Trial builds run in child processes, so a crash of TensorRT can be explained too.
 """
 
 import re
@@ -42,13 +42,16 @@ from trtcache_service.build.tensorrt.failures import NotBuiltError
 from trtcache_service.build.tensorrt.trial_process import BuildSettings
 from trtcache_service.build.tensorrt.trials import CRASHES
 
-TRIAL_SECONDS = 300  # for all the trials that explain one failure
+TRIAL_SECONDS = 300  # total for all the trial builds that explain one failure
 
 _FORMATS = ("input_formats", "output_formats")
 
 
 def explain(context: BuildContext, failure: NotBuiltError, model: ir.Model | None) -> TrtcacheError:
-    """`model` is the lowered one that TensorRT was given, or None if the job failed before it came to that."""
+    """Returns the most specific error that trial builds can establish for a failed build.
+
+    `model` is the model that TensorRT was given, after any precision conversion, or None if the job failed earlier.
+    """
     explanation = _Explanation(context, failure, model)
     with context.trials.time_limit(TRIAL_SECONDS), explanation.best_effort():
         explanation.run()
@@ -56,12 +59,15 @@ def explain(context: BuildContext, failure: NotBuiltError, model: ir.Model | Non
 
 
 def without_verdict(error: TrtcacheError) -> TrtcacheError:
-    """The error to give until ONNX Runtime has confirmed that the model is invalid."""
+    """Turns InvalidModelError into BuildFailedError, for use until ONNX Runtime confirms that the model is invalid."""
     return BuildFailedError(error.detail) if isinstance(error, InvalidModelError) else error
 
 
 class _Explanation:
-    """`error` gets better with each step, so whatever has been found when the time runs out is kept."""
+    """Searches for the cause of a failed build.
+
+    Each step replaces `error` with a more specific one, so the best result so far is available when the time runs out.
+    """
 
     def __init__(self, context: BuildContext, failure: NotBuiltError, model: ir.Model | None) -> None:
         self._context = context
@@ -71,7 +77,8 @@ class _Explanation:
         self._model = model or context.loaded.model
         self._remedies = Remedies(context, self._model)
         self._is_crash = isinstance(failure.error, BuilderCrashedError)
-        ending = f"{failure.error.detail.partition('.')[0]}."  # A crash's first sentence names its signal.
+        # The first sentence of a crash's message names the signal.
+        ending = f"{failure.error.detail.partition('.')[0]}."
         self._quote = f" {ending}" if self._is_crash else f" TensorRT says: {failure.tensorrt_said}"
         self.error = without_verdict(failure.error)
 
@@ -81,7 +88,7 @@ class _Explanation:
             yield
         except (BuildTimeoutError, OutOfMemoryError) as error:
             self._context.log.write("warning", f"The search for the cause was stopped. {error.detail}")
-        except Exception:  # The job's own failure matters more to the caller than one of the search.
+        except Exception:  # A failure of the search must not hide the job's own error.
             self._context.log.write("error", f"The search for the cause failed. {traceback.format_exc()}")
 
     def run(self) -> None:
@@ -96,11 +103,15 @@ class _Explanation:
 
     @cached_property
     def _objection(self) -> str | None:
+        """ONNX Runtime's reason for rejecting the model, or None if it accepts the model."""
         objection = self._context.trials.runtime_objection(ir.to_proto(self._context.loaded.model))
         return objection and f"{messages.gist(objection.split(' : ', 3)[-1])}."
 
     def _blame_named_axes(self) -> bool:
-        """TensorRT requires the axes of the inputs that share a name to have one size."""
+        """Checks whether a profile gives different sizes to input axes of the same name, which TensorRT forbids.
+
+        If so, it sets `error` and returns True.
+        """
         for index, profile in enumerate(self._spec.profiles):
             for name, sizes in self._sizes_by_axis_name(profile).items():
                 is_named = re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self._failure.tensorrt_said)
@@ -124,7 +135,10 @@ class _Explanation:
         return sizes
 
     def _blame_nodes(self) -> bool:
-        """The builder options and the target are left at their defaults, so what fails here is the model's doing."""
+        """Looks for nodes that TensorRT cannot build. If there are any, it sets `error` and returns True.
+
+        The trials use the default builder options and target, so any failure is caused by the model itself.
+        """
         original = self._context.loaded.model
         is_lowered = self._model is not original
         options = check_options(self._context, has_failed=self._has_reached_tensorrt and not is_lowered)
@@ -138,7 +152,8 @@ class _Explanation:
             support = Support(self._context.trials, model, replace(options, profile=profile))
             analysis_of(support)
             found = support.faults(support.unsupported)
-            holders = {fault.within for fault in found}  # An If or a Loop is unsupported only for a node in it.
+            # Report the unsupported node inside an If or a Loop, and not the If or Loop itself.
+            holders = {fault.within for fault in found}
             faults = [fault for fault in found if fault.node not in holders]
             misfit = support.as_misfit(faults[0]) if faults else next(iter(support.build_check.misfits), None)
             if misfit:
@@ -172,7 +187,8 @@ class _Explanation:
             remedies += filter(None, [self._remedies.precision([] if is_original else [it.node for it in faults])])
             update()
         if is_original and not self._spec.min_part_nodes:
-            with suppress(InvalidOptionsError):  # A profile does not fit, so partitioning would fail too.
+            # If a profile does not fit the model, partitioning would fail too and is not suggested.
+            with suppress(InvalidOptionsError):
                 if words := partition_remedy(support, self._spec.profiles):
                     remedies.append(f"{'Or set' if remedies else 'Set'} {words}.")
             update()
@@ -185,7 +201,7 @@ class _Explanation:
         return list(found.values())
 
     def _users_node(self, node: ir.Node) -> ir.Node:
-        """A Cast or Q/DQ node that lowering has added stands for the nearest of the model's own nodes."""
+        """Maps a Cast or Q/DQ node that precision conversion added to the nearest node of the user's original model."""
         for neighbours in (ir.Node.successors, ir.Node.predecessors):
             found = node
             while found.name not in self._users_names and (following := neighbours(found)):
@@ -199,7 +215,10 @@ class _Explanation:
         return {node.name for node in self._context.loaded.model.graph.all_nodes()}
 
     def _misfit_error(self, support: Support, misfit: Misfit, index: int, profile: Profile) -> TrtcacheError:
-        """`profile` is empty where the model itself fixes the shapes that the node gets."""
+        """Returns the error for a node that cannot run on the shapes of its operands.
+
+        `profile` is empty if the model itself fixes the shapes, so that no profile is to blame.
+        """
         node, facts = misfit.node, support.build_check.pieces.facts
         operands = [_describe_operand(value, facts.get(value, Fact())) for value in node.inputs if value is not None]
         cause = f"the {node.op_type} node {node.name!r} gets {listed(operands, ' and ')}, which it cannot run on"
@@ -215,8 +234,10 @@ class _Explanation:
         )
 
     def _blame_options(self) -> None:
+        """Sets `error` to name the builder option, compute capability or profile range that makes the build fail."""
         remedies = self._remedies
-        if remedies.fault(remedies.asked) is None:  # It does not happen again, so no trial can show its cause.
+        # The failure is not reproducible, so trial builds cannot find its cause.
+        if remedies.fault(remedies.asked) is None:
             return
         kind = type(self.error)
         if names := remedies.builder_options():
@@ -269,7 +290,10 @@ class _Explanation:
         )
 
     def _first_failing_node(self) -> str:
-        """The last node of the shortest beginning of the model that fails with the request's own settings."""
+        """Describes the node at which the build starts to fail, or returns "the model" if none is found.
+
+        It bisects over prefixes of the node list, and builds each prefix with the request's own settings.
+        """
         support = Support(self._context.trials, self._model, check_options(self._context))
         cutter, asked = support.cutter, self._remedies.asked
         copied = copied_nodes(cutter, support.facts, ())

@@ -1,4 +1,4 @@
-"""Trying changes to a request on the whole model, so that an error recommends only what has built."""
+"""Tries variations of a failed request on the whole model, so that errors recommend only changes that really build."""
 
 import tempfile
 from collections.abc import Collection, Iterator
@@ -22,7 +22,11 @@ _DEFAULTS = BuilderOptions()
 
 @dataclass(frozen=True)
 class Variant:
-    """A request as TensorRT is given it. The model is lowered, but its inputs and outputs have their own types."""
+    """The inputs of one trial build.
+
+    The model has already been converted to its precision, but the requested input and output formats are not applied
+    yet.
+    """
 
     model: ir.Model
     builder: BuilderOptions
@@ -31,7 +35,7 @@ class Variant:
 
 
 class Remedies:
-    """`model` is the one that failed to build."""
+    """Searches for a change to a request that makes it build. `model` is the model that failed to build."""
 
     def __init__(self, context: BuildContext, model: ir.Model) -> None:
         spec = context.job.spec
@@ -39,12 +43,16 @@ class Remedies:
         self.asked = Variant(model, spec.builder, spec.engine_target, spec.profiles)
 
     def fault(self, variant: Variant) -> BuildFault | None:
+        """Runs a trial build of `variant`, and returns its failure, or None if it builds."""
         boundary = IoCasts.of(self._context.loaded.model, variant.builder)
         settings = BuildSettings(variant.target, variant.builder, variant.profiles, boundary.layouts())
         return self._context.trials.build(ir.to_proto(boundary.retyped(variant.model)), settings)
 
     def builder_options(self) -> list[str]:
-        """The options without which the model builds: one if that is enough, and otherwise all that are set."""
+        """Returns the builder options whose removal makes the model build, or an empty list if removal does not help.
+
+        Each option is tried by itself first, and then all the options that the request sets.
+        """
         names = list(self.asked.builder.model_dump(exclude_defaults=True))
         for tried in [*([name] for name in names), *([names] if len(names) > 1 else [])]:
             builder = self.asked.builder.model_copy(update={name: getattr(_DEFAULTS, name) for name in tried})
@@ -53,7 +61,7 @@ class Remedies:
         return []
 
     def builds_at_fixed_sizes(self) -> bool:
-        """Whether it builds once each profile's min and max are its opt."""
+        """Returns whether the model builds when each profile's min and max shapes are set to its opt shapes."""
         fixed = [
             {name: ShapeRange(min=it.optimum, opt=it.optimum, max=it.optimum) for name, it in profile.items()}
             for profile in self.asked.profiles
@@ -61,7 +69,7 @@ class Remedies:
         return fixed != self.asked.profiles and self.fault(replace(self.asked, profiles=fixed)) is None
 
     def lowest_compute_capability(self) -> str | None:
-        """The lowest that it builds for, if the request names a lower one."""
+        """Returns the lowest compute capability, above the lowest requested one, that the model builds for, or None."""
         choice, named = self._context.backend.choice, self.asked.target.compute_capability
         if not (named and choice.has(Feature.CHOSEN_CAPABILITIES)):
             return None
@@ -74,7 +82,10 @@ class Remedies:
         return None
 
     def precision(self, culprits: Collection[str] = ()) -> str | None:
-        """A sentence with the first change of precision that builds. `culprits` are nodes that fail once lowered."""
+        """Returns a sentence that recommends the smallest precision change that builds, or None if none does.
+
+        `culprits` names the nodes that fail after conversion to lower precision.
+        """
         context = self._context
         for words, model, precision, keep_float in self._precision_changes(culprits):
             with tempfile.TemporaryDirectory(dir=context.scratch) as scratch:
@@ -93,7 +104,11 @@ class Remedies:
     def _precision_changes(
         self, culprits: Collection[str]
     ) -> Iterator[tuple[str, ir.Model, Precision16 | None, Collection[str]]]:
-        """The words for each, the model to start from, and how to cast that. The smallest changes come first."""
+        """Yields the precision changes to try, smallest first.
+
+        Each is a tuple of a description, the model to start from, the precision to cast to, and the nodes to keep in
+        FP32.
+        """
         loaded, lowering = self._context.loaded, self._context.job.spec.lowering
         original, kept = loaded.model, loaded.keep_float
         asked = lowering.precision if lowering else "fp32"

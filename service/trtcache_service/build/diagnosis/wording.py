@@ -1,4 +1,4 @@
-"""The words for nodes that TensorRT cannot build, and for what can be changed in the model to do without them."""
+"""Writes the parts of error messages that list unsupported nodes and advise how to export the model without them."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _EXPORT_ADVICE = {
 
 
 def describe_faults(faults: Sequence[NodeFault]) -> str:
-    """Such as "Det node 'a', Det node 'b' (TensorRT has no such operator)"."""
+    """Lists unsupported nodes by operator and reason: "Det node 'a', Det node 'b' (TensorRT has no such operator)"."""
     groups: dict[tuple[str, str], list[str]] = {}
     for fault in faults:
         groups.setdefault((fault.operator, fault.reason), []).append(f"{fault.operator} node {fault.node!r}")
@@ -35,5 +35,5 @@ def export_advice(faults: Sequence[NodeFault], *, is_only_remedy: bool) -> str:
 
 
 def as_members(faults: Sequence[NodeFault]) -> list[dict[str, str]]:
-    """For the `nodes` of an error."""
+    """Converts up to 1,000 faults to dictionaries for the `nodes` field of an error."""
     return [fault.model_dump(exclude_none=True) for fault in faults[:1000]]

@@ -1,1 +1,1 @@
-"""Finding what TensorRT supports of a model, and splitting the model there."""
+"""Finds the nodes of a model that TensorRT supports, and splits the model into engine parts and ONNX parts."""

@@ -1,4 +1,4 @@
-"""Which nodes of a model TensorRT supports, and which groups of them it takes. No engine is kept."""
+"""Reports which nodes of a model TensorRT supports, and which groups of nodes could become engines."""
 
 from trtcache.parts import Analysis, NodeFault
 from trtcache_service.build.partition.cutting import Cut
@@ -8,7 +8,7 @@ from trtcache_service.build.partition.support import Support
 
 
 def analysis_of(support: Support) -> Analysis:
-    """The model is not changed."""
+    """Returns a model's unsupported nodes and its groups of supported nodes, without changing the model."""
     node_count = len(support.cutter.places)
     if support.parses_whole:
         graph = support.cutter.model.graph
@@ -19,7 +19,7 @@ def analysis_of(support: Support) -> Analysis:
             return Analysis(supported=True, node_count=node_count, unsupported=[], stranded=[], groups=groups)
     planner = Planner(support, min_nodes=1)
     stages = planner.plan()
-    # These were in no group, so nothing has tried them on their operands yet.
+    # Stranded nodes are in no group, so TensorRT has not yet parsed them with their real operands.
     for node in planner.stranded:
         support.check_alone(node, planner.copied)
     support.check_subgraphs(planner.copied)

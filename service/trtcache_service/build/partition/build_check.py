@@ -1,7 +1,7 @@
-"""Finding the nodes that TensorRT parses but cannot build, by building pieces of the model on trial.
+"""Finds nodes that TensorRT parses but cannot build, by running trial builds of small parts of the model.
 
-Models repeat their blocks, so a trial holds only one node of each kind: the same operator and attributes, on operands
-of the same types and shapes. If such a sample fails, bisection finds the node.
+Models repeat their blocks, so a trial includes only one node of each kind. Nodes are of one kind if they have the same
+operator, attributes, and operand types and shapes. If this sample fails to build, bisection finds the node.
 """
 
 import copy
@@ -31,29 +31,33 @@ Precision16 = Literal["fp16", "bf16"]
 
 _ABOUT_SIZES = re.compile(r"dimension|volume|length|extent")
 _UNTIMED = BuilderOptions(optimization_level=0)
-_MOST_MISFITS = 16  # After this many, the sizes are too far off to learn any more from them.
+_MOST_MISFITS = 16  # After this many shape mismatches, the trial sizes are too wrong for more trials to be useful.
 
 
 @dataclass(frozen=True)
 class CheckOptions:
+    """The target, profile and precision for which a model's nodes are checked."""
     target: Target
-    scratch: Path  # a folder inside the one that holds the weights
+    scratch: Path  # a temporary folder inside the weights folder
     profile: Profile | None = None
-    precision: Precision16 | None = None  # A node that builds once it is cast to this is supported.
+    precision: Precision16 | None = None  # A node counts as supported if it builds after a cast to this precision.
     keep_float: Collection[str] = ()
     has_failed: bool = False  # whether a build of the whole model has failed already
 
 
 @dataclass(frozen=True)
 class Misfit:
-    """A node that cannot run at the sizes that were tried, in TensorRT or elsewhere."""
+    """A node that fails because its operands' shapes are invalid for it, and not because TensorRT lacks support."""
 
     node: ir.Node
     reason: str
 
 
 def first_failing(count: int, fails: Callable[[int], bool]) -> int:
-    """The least index below `count` that fails, given that the last does. Small ones go first, as they are cheap."""
+    """Returns the lowest index below `count` for which `fails` is true, assuming that it is true for the last index.
+
+    The search starts with small indices, because they are the cheapest to try.
+    """
     low, high = 0, 0
     while high < count - 1 and not fails(high):
         low, high = high + 1, min(2 * high + 1, count - 1)
@@ -61,20 +65,22 @@ def first_failing(count: int, fails: Callable[[int], bool]) -> int:
 
 
 class BuildCheck:
+    """Runs trial builds to find a model's unbuildable nodes, and remembers which kinds of node it has checked."""
     def __init__(self, trials: Trials, pieces: Pieces, options: CheckOptions) -> None:
-        self.misfits: list[Misfit] = []  # at the profile's sizes, and never at made-up ones
-        self.builds_in_fp16: set[ir.Node] = set()  # among the nodes that were found unsupported
+        # Only mismatches at the profile's sizes are recorded, not those at guessed sizes.
+        self.misfits: list[Misfit] = []
+        self.builds_in_fp16: set[ir.Node] = set()  # unsupported nodes that would build in FP16
         self.pieces = pieces
         self._trials = trials
         self._options = options
-        self._settled: set[Hashable] = set()  # the kinds that need no further trial
+        self._settled: set[Hashable] = set()  # node kinds that need no further trial
         self._kinds: dict[ir.Node, Hashable] = {}
         self._misfit_count = 0
 
     def faults(self, cut: Cut, copied: Collection[ir.Node], *, has_failed: bool = False) -> dict[ir.Node, str]:
-        """Some of the cut's nodes that cannot be built, with the reasons. Ask again without them for more.
+        """Returns some of the nodes in `cut` that cannot be built, with the reasons. Call again without them for more.
 
-        With `has_failed`, a sample that builds proves nothing, so all the nodes are tried too.
+        Set `has_failed` if the cut is known to fail: all its nodes are then tried even if the sample builds.
         """
         outputs = set(cut.outputs)
         own = [node for node in cut.nodes if node not in copied or not outputs.isdisjoint(node.outputs)]
@@ -83,7 +89,7 @@ class BuildCheck:
         while self._misfit_count < _MOST_MISFITS:
             sample = self._sample(own)
             if sample and search.fault(sample):
-                # The sample is cut out of its surroundings, so its failure counts only if the real nodes fail too.
+                # A sample lacks its neighbouring nodes, so its failure counts only if the full set fails too.
                 if not (is_confirmed := is_confirmed or len(sample) == len(own) or bool(search.fault(own))):
                     break
                 tried = sample
@@ -96,7 +102,7 @@ class BuildCheck:
             alike = [node for node in own if self._kind(node) == self._kind(tried[place])]
             if search.fault([tried[place]]):
                 found = self._judge(alike, search)
-            else:  # It fails only together with nodes before it.
+            else:  # The node fails only in combination with earlier nodes.
                 found = self._judge([tried[place]], search, before=tried[:place])
             if found:
                 return found | self._others_of_its_operator(tried[place], own, search)
@@ -106,18 +112,22 @@ class BuildCheck:
         return {}
 
     def is_misfit(self, piece: Piece, reason: str) -> bool:
-        """Whether the piece's failure is the fault of its sizes or values, and not of TensorRT."""
+        """Returns whether a trial failed because of invalid input sizes or values, and not a limitation of TensorRT."""
         if reason in (CRASHES, messages.NO_IMPLEMENTATION, messages.SIZE_FROM_DATA, *messages.MISSING_OPERATOR):
             return False
         if piece.is_made_up and reason != messages.NO_ATTENTION_KERNEL:
-            has_plugin = not all(map(is_standard, piece.cut.nodes))  # A plugin need not say why it refuses a size.
+            has_plugin = not all(map(is_standard, piece.cut.nodes))  # A plugin may reject a size without saying so.
             if has_plugin or _ABOUT_SIZES.search(reason):
                 return True
         runs = self._trials.runtime_runs(piece.proto, piece.inputs)
         return bool(messages.SHAPES_CLASH.search(reason)) if runs is None else not runs
 
     def _judge(self, alike: list[ir.Node], search: "_Search", before: Sequence[ir.Node] = ()) -> dict[ir.Node, str]:
-        """What to blame for the failure of the first of these nodes of one kind. Nothing, if they are supported."""
+        """Returns the nodes to report as unsupported, with reasons, after a trial build of `alike[0]` has failed.
+
+        `alike` holds nodes of one kind. The result is empty if the trial's shapes caused the failure, or if the nodes
+        build in the requested precision.
+        """
         node = alike[0]
         piece, fault = search.piece([*before, node]), search.fault([*before, node])
         if piece is None or fault is None:
@@ -141,7 +151,10 @@ class BuildCheck:
         return dict.fromkeys(blamed, fault.reason)
 
     def _others_of_its_operator(self, node: ir.Node, own: list[ir.Node], search: "_Search") -> dict[ir.Node, str]:
-        """These are the likeliest to fail too. To find each in a round of its own would take quadratic time."""
+        """Tries the other kinds of node that have the same operator as the failed `node`, and returns those that fail.
+
+        They are the likeliest to fail too, and finding each in a separate round would take quadratic time.
+        """
         kinds: dict[Hashable, list[ir.Node]] = {}
         for other in own:
             if other.op_type == node.op_type and (kind := self._kind(other)) != self._kind(node):
@@ -153,6 +166,7 @@ class BuildCheck:
         return found
 
     def _inner_culprit(self, owner: ir.Node, outer: "_Search") -> ir.Node | None:
+        """Returns the node inside the subgraphs of an If, Loop or Scan that makes the build fail, or None."""
         for graph in subgraphs(owner):
             search = _Search(self._build, self.pieces, set(graph), outer.copied)
             nodes = list({self._kind(node): node for node in reversed(graph) if node not in outer.copied}.values())[
@@ -165,19 +179,25 @@ class BuildCheck:
         return None
 
     def _sample(self, nodes: list[ir.Node]) -> list[ir.Node]:
+        """Returns the first node of each kind that has not been checked yet."""
         first: dict[Hashable, ir.Node] = {}
         for node in nodes:
             first.setdefault(self._kind(node), node)
         return [node for kind, node in first.items() if kind not in self._settled]
 
     def _kind(self, node: ir.Node) -> Hashable:
+        """Returns a key that is equal for nodes with the same operator, attributes, and operand types and shapes."""
         if node not in self._kinds:
             operands = tuple(value and self._operand_kind(value) for value in node.inputs)
             self._kinds[node] = node if subgraphs(node) else (anonymous(node), operands)
         return self._kinds[node]
 
     def _operand_kind(self, value: ir.Value) -> Hashable:
-        """Integers can be sizes or axes, so their values count. A weight and a quantized operand are treated apart."""
+        """Returns the properties of an operand that can decide whether its node builds.
+
+        These are its type and shape, whether it is a weight or dequantized, and its values if they could be sizes or
+        axes.
+        """
         fact, source = self.pieces.facts.get(value, Fact()), value.producer()
         is_dequantized = source is not None and source.op_type == "DequantizeLinear"
         return (
@@ -193,10 +213,11 @@ class BuildCheck:
         if times_tactics and self._trials.build(piece.proto, replace(settings, builder=_UNTIMED)) is None:
             return None
         fault = self._trials.build(piece.proto, settings)
-        return None if fault and fault.is_out_of_memory else fault  # A shortage of memory is no node's fault.
+        # Running out of memory does not make a node unsupported.
+        return None if fault and fault.is_out_of_memory else fault
 
     def _builds_in(self, precision: Precision16, piece: Piece) -> bool:
-        # A copy, because casting renames the tensors that the model shares with its proto.
+        # Copy the proto, because casting renames tensors that the model shares with it.
         model, weights_dir = ir.from_proto(copy.deepcopy(piece.proto)), self._trials.setup.weights_dir
         ir.external_data.set_base_dir(model.graph, weights_dir)
         with tempfile.TemporaryDirectory(dir=self._options.scratch) as scratch:
@@ -206,7 +227,7 @@ class BuildCheck:
 
 
 class _Search:
-    """Trial builds of pieces of one cut. No piece is built twice."""
+    """Runs trial builds of subsets of one cut's nodes, and caches the results."""
 
     def __init__(
         self,
@@ -225,7 +246,7 @@ class _Search:
         return self._pieces.piece(nodes, self.context, self.copied)
 
     def fault(self, nodes: Sequence[ir.Node]) -> BuildFault | None:
-        """None also where the nodes cannot be tried."""
+        """Builds `nodes` as a model and returns the failure. Returns None if they build or cannot be tried."""
         if (piece := self.piece(nodes)) is None:
             return None
         if piece.cut not in self._faults:
@@ -236,7 +257,10 @@ class _Search:
         return first_failing(len(nodes), lambda last: bool(self.fault(nodes[: last + 1])))
 
     def culprit(self, node: ir.Node, piece: Piece, fault: BuildFault) -> ir.Node:
-        """The node itself, or one of those that came with it if that fails for the same reason without it."""
+        """Returns the node that causes `fault` in the trial model of `node`.
+
+        This is `node` itself, unless a node that was included to compute its operands fails in the same way without it.
+        """
         nodes = piece.cut.nodes
         found = nodes[first_failing(len(nodes), lambda last: self.fault(nodes[: last + 1]) == fault)]
         return node if found is nodes[-1] else found

@@ -1,4 +1,4 @@
-"""Cutting nodes out of a model as a model of their own."""
+"""Extracts a subset of a model's nodes as a standalone ONNX model."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -14,12 +14,14 @@ from trtcache_calibration.graph.single_nodes import subgraphs
 
 @dataclass(frozen=True)
 class Cut:
+    """A subset of a model's nodes, with the weights and inputs that they read and the outputs that they give."""
     nodes: tuple[ir.Node, ...]  # in the model's order
     weights: tuple[ir.Value, ...]
     inputs: tuple[ir.Value, ...]
     outputs: tuple[ir.Value, ...]
 
     def group(self, facts: Facts, copied: Collection[ir.Node]) -> Group:
+        """Describes the cut for an analysis report. The `copied` nodes are left out of its node count."""
         return Group(
             nodes=[node.name or "" for node in self.nodes],
             node_count=sum(node not in copied for node in self.nodes),
@@ -29,20 +31,20 @@ class Cut:
 
 
 class Cutter:
-    """It covers the nodes of subgraphs too, so that they can be tried by themselves."""
+    """Extracts subsets of one model's nodes. It indexes subgraphs too, so that their nodes can be tried separately."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.places = {node: place for place, node in enumerate(model.graph.all_nodes())}
         self.reads = {node: _reads(node) for node in self.places}
-        self.readers: dict[ir.Value, list[ir.Node]] = {}  # in the main graph
+        self.readers: dict[ir.Value, list[ir.Node]] = {}  # consumers of each tensor, in the main graph only
         for node in model.graph:
             for value in self.reads[node]:
                 self.readers.setdefault(value, []).append(node)
         self._protos: dict[ir.Node, onnx.NodeProto] = {}
 
     def gather(self, own: Iterable[ir.Node], *copied: Collection[ir.Node]) -> Cut:
-        """`own` and those of the `copied` nodes that they need, with no outputs yet."""
+        """Returns a cut of the `own` nodes and any `copied` nodes that they depend on. The cut has no outputs yet."""
         nodes = set(own)
         pending = list(nodes)
         while pending:
@@ -57,18 +59,19 @@ class Cutter:
         return Cut(tuple(ordered), weights, tuple(value for value in outer if not value.is_initializer()), ())
 
     def alone(self, node: ir.Node, copied: Collection[ir.Node]) -> Cut:
+        """Returns a cut of one node and the `copied` nodes that it depends on, with the node's results as outputs."""
         cut = self.gather([node], copied)
         return Cut(cut.nodes, cut.weights, cut.inputs, tuple(value for value in node.outputs if value.name))
 
     def with_loose_ends(self, cut: Cut) -> Cut:
-        """The cut with the outputs that make a builder compute all its nodes: the results that none of them reads."""
+        """Returns `cut` with its unconsumed results as outputs, so that TensorRT cannot drop any node as unused."""
         read = {value for node in cut.nodes if node.op_type not in SHAPE_READERS for value in self.reads[node]}
         results = (value for node in cut.nodes for value in node.outputs)
         outputs = tuple(it for it in results if it.is_graph_output() or (it.uses() and it not in read))
         return Cut(cut.nodes, cut.weights, cut.inputs, outputs)
 
     def proto(self, cut: Cut, facts: Facts) -> onnx.ModelProto:
-        """Its large weights stay in their files."""
+        """Serialises a cut as an ONNX model. Large weights stay in their external-data files."""
         proto = onnx.ModelProto(ir_version=self.model.ir_version, producer_name="trtcache")
         graph = proto.graph
         graph.name = "graph"
@@ -102,7 +105,7 @@ def inner_nodes(node: ir.Node) -> list[ir.Node]:
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:
-    """Its operands, and what its subgraphs take from around them."""
+    """Returns the tensors that a node reads: its inputs, and the outer tensors that its subgraphs use."""
     values = [value for value in node.inputs if value is not None]
     for graph in subgraphs(node):
         used = [*(value for inner in graph for value in _reads(inner)), *graph.outputs]

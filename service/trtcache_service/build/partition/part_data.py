@@ -27,15 +27,17 @@ def write_data(
     role: str,
     on_progress: Callable[[float], None] = lambda _: None,
 ) -> dict[int, Path]:
-    """Writes `<role>.zip` beside each of `parts`, with a .npz for each batch, and returns the files by part.
+    """Runs the unsplit `model` on a data set, and saves the tensors that each part receives as that part's data set.
 
-    `model` is the one that was split. One batch is in memory at a time. A part with no inputs gets no file.
+    It writes `<role>.zip` beside each part, with one .npz per batch, and returns the paths by part index. Only one
+    batch is in memory at a time. A part without inputs gets no file.
     """
     names = {it.part.index: [tensor.name for tensor in it.part.inputs] for it in parts if it.part.inputs}
     paths = {it.part.index: it.model.with_name(f"{role}.zip") for it in parts if it.part.inputs}
     if not names:
         return {}
-    most = MAX_FILES // (1 + max(map(len, names.values())))  # each .npz counts, and so does each array in it
+    # Each .npz, and each array in it, counts towards the limit on files.
+    most = MAX_FILES // (1 + max(map(len, names.values())))
     if dataset.batch_count > most:
         raise InvalidCalibrationError(
             f"{role} makes {dataset.batch_count} batches; with partition the limit is {most}. Raise "
@@ -48,7 +50,8 @@ def write_data(
         for number, (tensors, batch) in enumerate(_run(model, weights_dir, wanted, dataset, role), start=1):
             for index, archive in archives.items():
                 feed = {name: tensors[name] for name in names[index]}
-                if any(array.size for array in feed.values()):  # an empty batch teaches nothing, and is refused
+                # An empty batch is useless, and the data set reader would reject it.
+                if any(array.size for array in feed.values()):
                     _check(feed, batch, index)
                     _add(archive, f"{number:06}.npz", feed)
                     filled.add(index)
@@ -63,7 +66,10 @@ def write_data(
 def _run(
     model: ir.Model, weights_dir: Path, names: list[str], dataset: Dataset, role: str
 ) -> Iterator[tuple[Feed, str]]:
-    """Only the nodes before these tensors run, so ONNX Runtime need not know the others."""
+    """Yields, for each batch, the values of the tensors in `names` and a description of the batch for errors.
+
+    Only the nodes that compute these tensors are run, so ONNX Runtime need not support the rest of the model.
+    """
     values = {value.name: value for node in model.graph for value in node.outputs}
     computed = {name: values[name] for name in names if name in values}
     cutter = Cutter(model)
@@ -80,7 +86,10 @@ def _run(
 
 
 def _check(feed: Mapping[str, np.ndarray], batch: str, index: int) -> None:
-    """For what `Dataset` would refuse later, in words about a file that the caller never sent."""
+    """Rejects part inputs that `Dataset` would reject later.
+
+    The error from `Dataset` would name a generated file that the user has never seen.
+    """
     check_batch_bytes(sum(array.nbytes for array in feed.values()), f"The data for part {index}")
     for name, array in feed.items():
         if not np.isfinite(array).all():
@@ -99,8 +108,11 @@ def _check(feed: Mapping[str, np.ndarray], batch: str, index: int) -> None:
 
 
 def _add(archive: zipfile.ZipFile, name: str, feed: Feed) -> None:
-    """With one more leading axis, an array is read back as one whole feed, whatever its first axis means."""
-    # numpy.savez would stamp each member with the time.
+    """Adds one batch to `archive` as a .npz file.
+
+    Each array gets an extra leading axis, so that it is read back as a whole batch whatever its own first axis means.
+    """
+    # numpy.savez is not used, because its timestamps would make the file differ between runs.
     with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member, zipfile.ZipFile(member, "w") as npz:
         for key, array in feed.items():
             with npz.open(zipfile.ZipInfo(f"{key}.npy"), "w") as file:

@@ -11,7 +11,11 @@ from trtcache_service.build.model.io_casts import IoCasts
 
 
 def builder_options(model: ir.Model, asked: BuilderOptions, parts: Sequence[Part]) -> dict[int, BuilderOptions]:
-    """By the index of each part. A format that the wiring could not keep is refused."""
+    """Returns each part's builder options, by part index.
+
+    The requested formats apply only to the whole model's inputs and outputs, not to tensors between parts. It raises if
+    a tensor with a format is used by an ONNX part, or is an output that another part reads.
+    """
     boundary, graph = IoCasts.of(model, asked), model.graph
     inputs = {graph.inputs[place].name or "": str(it) for place, it in boundary.inputs.items()}
     outputs = {graph.outputs[place].name or "": str(it) for place, it in boundary.outputs.items()}

@@ -1,4 +1,7 @@
-"""The ordinary request that builds each engine part, from the request for the whole model."""
+"""Derives the build request of each engine part from the request for the whole model.
+
+This covers the part's precision, target, input and output formats, and calibration and validation data.
+"""
 
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,32 +28,34 @@ from trtcache_service.build.partition.part_data import write_data
 from trtcache_service.build.partition.part_formats import builder_options
 from trtcache_service.build.partition.split import SavedPart
 
-# These have been applied to the whole model, and so have the recipe and the batch size of its data.
+# These options were applied to the whole model, so they are not copied to its parts. The same goes for the
+# preprocessing and batch size of the data.
 _APPLIED = {"partition", "partition_min_nodes", "fold_constants", "profiles", "keep_float", "precision", "remainder"}
 
 
 @dataclass(frozen=True)
 class PartRequest:
-    """As a `BuildRequest`, with files in place of digests."""
+    """The build request for one part. It is like a `BuildRequest`, but has file paths instead of digests."""
 
     model: Path
     external_data: dict[str, Path]
     options: Options
-    precision: str  # as its record will have it: int8 where the part has Q/DQ nodes of its own
+    # The precision that the engine's record will show, which is int8 if the part already has Q/DQ nodes.
+    precision: str
     calibration_data: Path | None = None
     validation_data: Path | None = None
     calibration_table: Path | None = None
-    warning: str | None = None  # where its precision is not the one that was asked for
+    warning: str | None = None  # set if the part is not built in the requested precision
 
 
 @dataclass(frozen=True)
 class Whole:
-    """The model that was split, and what its request gave."""
+    """The model before it was split, with the options and data from its request."""
 
     model: ir.Model
     weights_dir: Path
     options: Options
-    keep_float: Collection[str] = ()  # exact names
+    keep_float: Collection[str] = ()  # exact node names, not patterns
     supplied_scales: Mapping[str, float] | None = None
     calibration_data: Dataset | None = None
     validation_data: Dataset | None = None
@@ -59,7 +64,10 @@ class Whole:
 def part_requests(
     whole: Whole, parts: Sequence[SavedPart], on_progress: Callable[[float], None] = lambda _: None
 ) -> dict[int, PartRequest]:
-    """By the index of each engine part. Its data and its table are written beside its model."""
+    """Returns the build request of each engine part, by part index.
+
+    Each part's data sets and calibration table are written beside the part's model file.
+    """
     builders = builder_options(whole.model, whole.options.builder, [it.part for it in parts])
     engines = {it.part.index: _Engine(it, whole) for it in parts if it.part.kind == "engine"}
     is_quantized = any(engine.has_int8_qdq for engine in engines.values())
@@ -70,7 +78,7 @@ def part_requests(
             f"No engine part of this model has a layer that can run in {wanted.upper()}. Use "
             f"{'fp16 or fp32' if wanted == 'int8' else 'fp32'}, or name fewer nodes in keep_float."
         )
-    # A request in FP32 has data only where a GPU is to check its engines.
+    # An FP32 request has data only if its engines are to be validated on a GPU.
     readers = [
         engines[index].saved for index, it in requests.items() if wanted == "fp32" or it.options.precision != "fp32"
     ]
@@ -86,7 +94,7 @@ def part_requests(
 
 
 class _Engine:
-    """A part, loaded as its own build will load it."""
+    """An engine part, loaded in the same way as its build will load it, in order to choose its precision."""
 
     def __init__(self, saved: SavedPart, whole: Whole) -> None:
         self.saved = saved
@@ -101,7 +109,10 @@ class _Engine:
         self._keep_float = sorted({node.name or "" for node in self._model.graph.all_nodes()} & set(whole.keep_float))
 
     def request(self, builder: BuilderOptions, is_quantized: bool) -> PartRequest:
-        """Of a model that `is_quantized` already, no more is quantized."""
+        """Returns the part's request, falling back to a higher precision if no layer can use the requested one.
+
+        If the whole model already has Q/DQ nodes (`is_quantized`), a part without them is not quantized.
+        """
         asked = self._whole.options
         precision, remainder, table = asked.precision, asked.remainder, None
         if precision == "int8" and not self.has_int8_qdq:
@@ -138,7 +149,10 @@ class _Engine:
         )
 
     def _scales(self) -> Mapping[str, float]:
-        """Those of a supplied table. Calibration gives one for every tensor, and any stands in for that here."""
+        """Returns the INT8 scales of the part's tensors, to decide whether any layer can be quantized.
+
+        They come from the user's table. Without a table, calibration will cover every tensor, so 1.0 is a placeholder.
+        """
         graph = self._model.graph
         names = [value.name or "" for value in (*graph.inputs, *(value for node in graph for value in node.outputs))]
         known = self._whole.supplied_scales or dict.fromkeys(names, 1.0)

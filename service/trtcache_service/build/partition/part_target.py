@@ -5,5 +5,5 @@ from trtcache.target import Target
 
 
 def part_target(whole: Target) -> TargetOptions:
-    """The options that ask for exactly this target, whichever other targets a machine has."""
+    """Returns the target options that select exactly the whole model's target, so that every part is built for it."""
     return TargetOptions.model_validate(whole.model_dump(include=set(TargetOptions.model_fields), exclude_none=True))

@@ -1,4 +1,4 @@
-"""Cutting nodes out of a model with every size fixed, so that they can be built by themselves with no profile."""
+"""Extracts nodes from a model as trial models with static shapes, which can be built without a profile."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -19,21 +19,26 @@ _MOST_SHAPE_VALUES = 64  # TensorRT's limit on the volume of a shape tensor
 
 @dataclass(frozen=True)
 class Piece:
+    """A few nodes of a model, as a standalone model with static shapes for a trial build."""
     cut: Cut
     proto: onnx.ModelProto
-    inputs: dict[str, Fact]  # each has all its sizes, and its values too if it could be a shape
-    is_made_up: bool  # whether some of those are not known, so that a failure may be the fault of the numbers
-    has_own_sizes: bool  # whether the model fixes them all, so that no profile can change them
+    inputs: dict[str, Fact]  # Every input has a static shape, and also values if it could be a shape tensor.
+    # True if some sizes or values were guessed, in which case the guess may be what makes a build fail.
+    is_made_up: bool
+    has_own_sizes: bool  # True if the model itself fixes every input size, so that no profile can change them.
 
     @property
     def profile(self) -> Profile:
-        """The values of the inputs that TensorRT may take for shapes."""
+        """A profile that fixes the values of the inputs that TensorRT may treat as shape tensors."""
         values = {name: fact.array().reshape(-1).tolist() for name, fact in self.inputs.items() if fact.data}
         return {name: ShapeRange.model_construct(min=it, opt=it, max=it) for name, it in values.items()}
 
 
 class Pieces:
-    """Sizes are those at the profile's opt. With no profile they are made up, which no engine is ever built from."""
+    """Makes the trial models of one model, with dynamic axes fixed at the profile's opt sizes.
+
+    Without a profile the sizes are guessed. Guessed sizes are used only for trials, never for a real engine.
+    """
 
     def __init__(self, cutter: Cutter, inference: Inference, open_facts: Facts, profile: Profile) -> None:
         self._cutter = cutter
@@ -45,16 +50,18 @@ class Pieces:
                 given[value] = fact_at(fact, profile[value.name].optimum)
             elif fact.shape is not None and fact.volume is None:
                 given[value], self._is_made_up = _with_sizes(fact), True
-        failures = inference.failures  # Those of the run with open axes are read again later.
+        # Keep the failures of the inference with dynamic axes, because `ShapeRanges` reads them later.
+        failures = inference.failures
         self.facts = inference.run(given) if given else open_facts
         inference.failures = failures
 
     def piece(
         self, nodes: Iterable[ir.Node], context: Collection[ir.Node], copied: Collection[ir.Node]
     ) -> Piece | None:
-        """The nodes with the `copied` ones that they need, or None if too little is known of their operands.
+        """Returns a trial model of `nodes` and the `copied` nodes that they need, or None if an input type or rank is
+        unknown.
 
-        Where an operand cannot be an input, the nodes of `context` that compute it are taken in too.
+        If an operand cannot be an engine input, the nodes in `context` that compute it are included too.
         """
         chosen = set(nodes)
         pending = list(chosen)
@@ -85,7 +92,9 @@ class Pieces:
         return Piece(cut, proto, for_trial, is_made_up, has_own_sizes)
 
     def _fact(self, value: ir.Value) -> Fact:
-        """Behind a node that the sizes do not fit, only what holds for open axes is known."""
+        """Returns a tensor's type and shape at the trial sizes, or with dynamic axes if inference failed at those
+        sizes.
+        """
         fact = self.facts.get(value, Fact())
         return self._open_facts.get(value, fact) if fact.shape is None else fact
 
@@ -95,7 +104,7 @@ class Pieces:
 
 
 def _with_sizes(fact: Fact) -> Fact:
-    """The first of several axes is taken for the batch."""
+    """Fills in guessed sizes for a tensor's dynamic axes. The first of several axes is taken as a batch of 1."""
     shape = fact.shape or ()
     made_up = [1 if axis == 0 and len(shape) > 1 else _MADE_UP_SIZE for axis in range(len(shape))]
     return fact._replace(

@@ -1,4 +1,4 @@
-"""Moving nodes out of the engines until every engine builds, and every tensor between two stages can pass."""
+"""Decides which nodes go into engines and which stay in ONNX parts."""
 
 from collections import ChainMap
 from collections.abc import Iterable
@@ -14,7 +14,11 @@ _MAX_RANK = 8
 
 
 class Planner:
-    """With `ranges`, an engine also takes no input that cannot be given a profile."""
+    """Moves nodes out of the engines until every engine builds and every tensor between stages can be passed.
+
+    A node that is moved out because of its tensors, and not because it is unsupported, is called stranded. If `ranges`
+    is given, an engine also takes no input for which a profile cannot be derived.
+    """
 
     def __init__(self, support: Support, min_nodes: int, ranges: Ranges | None = None) -> None:
         self.stranded: dict[ir.Node, str] = {}
@@ -29,7 +33,10 @@ class Planner:
         self._unknown_shapes: dict[ir.Value, str] = {}
 
     def plan(self) -> list[Stage]:
-        """Each round but the last takes at least one node out of the engines."""
+        """Returns the stages in execution order.
+
+        The loop ends because every round but the last moves at least one node out of the engines.
+        """
         while True:
             self.copied = copied_nodes(self._cutter, self._support.facts, set(self._excluded))
             if self._spread():
@@ -46,7 +53,10 @@ class Planner:
                     return stages
 
     def _spread(self) -> bool:
-        """A tensor that cannot pass keeps the nodes on both its sides out. Returns whether that took any out."""
+        """Strands each node that is linked to an excluded node by a tensor that cannot enter or leave an engine.
+
+        Returns whether any node was stranded.
+        """
         before = len(self.stranded)
         pending = [
             node for node in self._cutter.model.graph if node in self._excluded and node not in self._spread_from
@@ -72,6 +82,8 @@ class Planner:
         return len(self.stranded) > before
 
     def _has_good_boundary(self, stage: Stage) -> bool:
+        """Returns whether an engine can have all the stage's inputs and outputs, and strands the nodes at fault if not.
+        """
         inputs = {value: reason for value in stage.cut.inputs if (reason := self._input_fault(value))}
         outputs = {value: reason for value in stage.cut.outputs if (reason := self._type_fault(value))}
         self._strand_readers(stage, inputs)
@@ -87,7 +99,10 @@ class Planner:
         self._strand_readers(stage, self._unknown_shapes)
 
     def _mark_unknown_shape(self, start: ir.Value, reason: str) -> None:
-        """What is worked out from it is no better, which saves a round for each step of the arithmetic."""
+        """Records that a shape tensor's values have no known range, and likewise for shape tensors computed from it.
+
+        Marking them all at once saves a planning round for each step of the shape arithmetic.
+        """
         self._unknown_shapes[start] = reason
         pending = [start]
         while pending:
@@ -99,7 +114,10 @@ class Planner:
                         pending.append(value)
 
     def _join_untyped(self, stages: list[Stage]) -> None:
-        """Not even an ONNX part can declare an input of unknown type, so no engine may lie between its two sides."""
+        """Strands the engines that lie between the producer and the consumer of a tensor of unknown type.
+
+        Even an ONNX part cannot declare an untyped input, so both nodes must end up in the same part.
+        """
         made_in = {value: index for index, stage in enumerate(stages) for value in stage.cut.outputs}
         for index, stage in enumerate(stages):
             for value in () if stage.is_engine else stage.cut.inputs:
@@ -124,6 +142,7 @@ class Planner:
                 self.stranded[node] = reason
 
     def _type_fault(self, value: ir.Value) -> str | None:
+        """Returns why a tensor's type keeps it from being an engine's input or output, or None if it does not."""
         fact = self._fact(value)
         if not fact.is_typed:
             return (
@@ -134,6 +153,7 @@ class Planner:
         return None
 
     def _input_fault(self, value: ir.Value) -> str | None:
+        """Returns why a tensor cannot be an engine's input, or None if it can."""
         fact = self._fact(value)
         if reason := self._type_fault(value) or self._unknown_shapes.get(value):
             return reason

@@ -1,4 +1,4 @@
-"""The shapes that every tensor takes within a model's profiles."""
+"""Derives the shape range of every intermediate tensor from the model's optimization profiles."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,7 @@ from trtcache.options import Profile, ShapeRange
 from trtcache_calibration.graph.facts import SIZE_TYPES, Fact, Facts
 from trtcache_calibration.graph.inference import Inference
 
-_Point = dict[ir.Value, list[int]]  # a shape for each input, or the values of one that is a shape
+_Point = dict[ir.Value, list[int]]  # Gives each input a shape, or its values if the input is a shape tensor.
 _Numbers = tuple[int, ...]
 _Bounds = tuple[_Numbers, _Numbers, _Numbers]
 
@@ -18,7 +18,10 @@ _MAX_CORNERS = 8
 
 
 class Ranges:
-    """`profiles` are checked and normalised. Shapes are inferred at their bounds, with no data."""
+    """The min, opt and max shapes of a model's tensors, found by shape inference at the bounds of each profile.
+
+    `profiles` must already be validated and normalised.
+    """
 
     def __init__(self, inference: Inference, facts: Facts, profiles: Sequence[Profile]) -> None:
         self._inference = inference
@@ -26,7 +29,8 @@ class Ranges:
         self._sizes = [value for value, fact in facts.items() if fact.dtype in SIZE_TYPES and fact.is_small]
         self._shapes: list[dict[ir.Value, _Bounds]] = []
         self._values: list[dict[ir.Value, _Bounds]] = []
-        self._doubted = set(inference.failures)  # at any shape, so not for the profiles' sake
+        # Inference fails on these nodes even with dynamic axes, so the profiles are not to blame.
+        self._doubted = set(inference.failures)
         self._irregular: set[ir.Value] = set()
         for index, profile in enumerate(profiles or [{}]):
             self._add(profile, f"profiles[{index}]")
@@ -36,7 +40,10 @@ class Ranges:
         return ranks.pop() if len(ranks) == 1 else None
 
     def of(self, value: ir.Value, *, as_shape: bool) -> list[ShapeRange] | str:
-        """One range for each profile, or why there is none. With `as_shape` they are of the tensor's values."""
+        """Returns a tensor's range in each profile, or a string that explains why it has no range.
+
+        With `as_shape`, the tensor is a shape tensor and the ranges are of its values.
+        """
         found = self._values if as_shape else self._shapes
         subject = f"the values of {value.name!r}, which decide a shape," if as_shape else f"the sizes of {value.name!r}"
         if not all(value in bounds for bounds in found):
@@ -66,7 +73,8 @@ class Ranges:
         ]
         self._shapes.append(found[0])
         self._values.append(found[1])
-        # A size such as one length less another, or a remainder, can leave the range between the bounds.
+        # A size that is a difference or a remainder can leave the range of its values at min and max, so check points
+        # in between too.
         for seen in (best, *(self._at(point, None) for point in self._inner_points(given))):
             for bounds, numbers in zip(found, seen, strict=True):
                 self._irregular.update(
@@ -74,11 +82,14 @@ class Ranges:
                 )
 
     def _at(self, point: _Point, where: str | None) -> tuple[dict[ir.Value, _Numbers], dict[ir.Value, _Numbers]]:
-        """The shapes and the values that are known there. `where` names a point at which the model must run."""
+        """Runs shape inference at the input shapes `point`, and returns the tensor shapes and shape values found.
+
+        If `where` is given, the model must be valid at this point, and `where` names the point in the error.
+        """
         inputs = self._inference.inputs
         facts = self._inference.run({value: fact_at(inputs[value], numbers) for value, numbers in point.items()})
         for node, failure in self._inference.failures.items() if where else ():
-            # A branch that is not taken need not fit.
+            # Failures inside subgraphs are ignored, because a branch may never run at these shapes.
             if node not in self._doubted and any(node.graph is value.graph for value in point):
                 raise InvalidOptionsError(
                     f"The model cannot run at {where}: {node.op_type} node {node.name!r} fails with {failure!r:.500}. "
@@ -92,7 +103,10 @@ class Ranges:
         )
 
     def _inner_points(self, given: dict[ir.Value, ShapeRange]) -> Iterator[_Point]:
-        """One step in from each bound, and each dynamic axis at its largest while the others are at their smallest."""
+        """Yields input shapes inside a profile, to test whether tensor sizes stay within their bounds.
+
+        They are min + 1, max - 1, and each dynamic axis at its maximum while the other axes are at their minimum.
+        """
         inputs = self._inference.inputs
         names: dict[ir.Value, Sequence[object]] = {
             value: [(value, at) for at in range(len(it.min))]
@@ -114,7 +128,7 @@ def _is_shape(fact: Fact, numbers: list[int]) -> bool:
 
 
 def fact_at(fact: Fact, numbers: list[int]) -> Fact:
-    """An input at one bound of a profile, which gives its shape, or its values if it is itself a shape."""
+    """Returns an input's `Fact` at one bound of a profile. `numbers` is its shape, or its values for a shape tensor."""
     return fact.holding(tuple(numbers)) if _is_shape(fact, numbers) else fact._replace(shape=tuple(numbers))
 
 

@@ -1,4 +1,4 @@
-"""The nodes that no engine may hold, whatever TensorRT's parser says: it would build something else in their place."""
+"""Recognises nodes that must stay out of engines even if TensorRT parses them, as it would compute something else."""
 
 import onnx
 import onnx_ir as ir
@@ -13,12 +13,13 @@ _PASS_ON = {"Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Un
 
 
 def is_namesake(node: ir.Node) -> bool:
-    """The parser ignores domains."""
+    """Returns whether a custom operator has a standard operator's name. TensorRT's parser would confuse the two."""
     is_custom = node.domain not in ("", "trt") and (node.domain, node.op_type) not in SAME_AS_STANDARD
     return is_custom and onnx.defs.has(node.op_type)
 
 
 def refusal(node: ir.Node, facts: Facts) -> str | None:
+    """Returns why TensorRT would build `node` incorrectly, or None if it would not."""
     if is_namesake(node):
         return f"TensorRT would take this operator of the domain {node.domain!r} for the standard one of that name"
     if node.op_type in INTEGER_OPERATORS:
@@ -33,7 +34,10 @@ def is_foreign(fact: Fact) -> bool:
 
 
 def foreign_type(node: ir.Node, facts: Facts) -> str | None:
-    """Weights are left to the parser, which converts some types."""
+    """Returns a message if `node` uses a tensor type that TensorRT lacks, or else None.
+
+    Weights are not checked, because the parser converts some of their types.
+    """
     for value in (*node.inputs, *node.outputs):
         if value is None or value.is_initializer():
             continue

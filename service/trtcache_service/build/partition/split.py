@@ -1,4 +1,4 @@
-"""Splitting a model into engine parts and ONNX parts, each a model of its own."""
+"""Splits a model into engine parts and ONNX parts, and saves each part as an ONNX file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from trtcache_service.build.partition.support import Support
 class SavedPart:
     part: Part
     model: Path
-    external_data: dict[str, Path]  # by location; empty unless the part is over 2 GB
+    external_data: dict[str, Path]  # by external-data location; empty unless the part is over 2 GB
 
 
 def split(
@@ -33,11 +33,11 @@ def split(
     profiles: Sequence[Profile] = (),
     min_nodes: int = DEFAULT_MIN_NODES,
 ) -> list[SavedPart]:
-    """The parts in the order in which they run, or none if the whole model is supported. Part n is in `folder/<n>/`.
+    """Splits a model and returns its parts in execution order, or an empty list if TensorRT supports all of it.
 
-    `profiles` are as `normalise_profiles` gives them. The model is not changed.
+    Part n is saved in `folder/<n>/`. `profiles` must come from `normalise_profiles`. The model is not changed.
     """
-    # The real build is the best trial of a model that parses, and costs nothing more if it succeeds.
+    # If the model parses, skip the trial builds. The real build is a better test, and is needed anyway.
     if support.parses_whole and not support.options.has_failed:
         return []
     analysis = analysis_of(support)
@@ -68,7 +68,7 @@ def split(
 
 
 def partition_remedy(support: Support, profiles: Sequence[Profile]) -> str | None:
-    """The options that would split a model which has been analysed, or None if no part of it can be an engine."""
+    """Returns advice on the options that would partition an analysed model, or None if no part can be an engine."""
     ranges = _ranges(support, profiles)
     for min_nodes in (DEFAULT_MIN_NODES, 1):
         if engines := [stage for stage in Planner(support, min_nodes, ranges).plan() if stage.is_engine]:
@@ -81,7 +81,7 @@ def partition_remedy(support: Support, profiles: Sequence[Profile]) -> str | Non
 
 
 def _can_be_cast(support: Support, stage: Stage) -> bool:
-    """A request for 16 bits is refused unless some part has a layer that computes in them."""
+    """Returns whether a stage has a layer that can run in FP16 or BF16. A 16-bit request needs one such stage."""
     for node in stage.cut.nodes:
         types = {support.facts[value].dtype for value in node.outputs}
         if types & {Type.FLOAT16, Type.BFLOAT16} or (Type.FLOAT in types and operator(node) in LOWERABLE - MOVERS):
@@ -90,7 +90,7 @@ def _can_be_cast(support: Support, stage: Stage) -> bool:
 
 
 def _ranges(support: Support, profiles: Sequence[Profile]) -> Ranges:
-    """A rank that only the profiles give is added to the facts."""
+    """Returns the shape ranges for `profiles`, and adds to `support.facts` any rank that only the profiles reveal."""
     facts = support.facts
     ranges = Ranges(support.inference, facts, profiles)
     for value, fact in facts.items():

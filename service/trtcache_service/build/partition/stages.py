@@ -1,4 +1,4 @@
-"""Putting a graph's nodes into as few stages as can be, which are engines and ONNX by turns."""
+"""Orders a graph's nodes into as few stages as possible, which alternate between TensorRT and ONNX Runtime."""
 
 from collections.abc import Collection, Container
 from dataclasses import dataclass
@@ -11,20 +11,22 @@ from trtcache_calibration.graph.facts import SIZE_TYPES, Fact, Facts, Type
 from trtcache_calibration.graph.single_nodes import is_computable
 from trtcache_service.build.partition.cutting import Cut, Cutter
 
-# TensorRT takes these as inputs and outputs, and changes none of them.
+# TensorRT accepts these types as engine inputs and outputs without converting them.
 BOUNDARY_TYPES = {*SIZE_TYPES, Type.FLOAT, Type.FLOAT16, Type.BFLOAT16, Type.INT8, Type.UINT8, Type.BOOL}
 
 
 @dataclass(frozen=True)
 class Stage:
+    """A group of nodes that becomes one part of a split model, either an engine or an ONNX model."""
     is_engine: bool
     cut: Cut
 
 
 def copied_nodes(cutter: Cutter, facts: Facts, excluded: Container[ir.Node]) -> set[ir.Node]:
-    """The nodes that have no stage of their own, and go to each that reads their results.
+    """Returns the nodes that are duplicated into every stage that uses their results.
 
-    That way constants stay constants, no engine takes a shape as an input, and Q/DQ stays beside its layer.
+    They are constant expressions, shape arithmetic and Q/DQ nodes. Duplicating them keeps constants constant, keeps
+    shape tensors from becoming engine inputs, and keeps Q/DQ next to its layer.
     """
     copied: set[ir.Node] = set()
     constants = {value for graph in cutter.model.graphs() for value in graph.initializers.values()}
@@ -53,8 +55,9 @@ def copied_nodes(cutter: Cutter, facts: Facts, excluded: Container[ir.Node]) -> 
 
 
 def arrange(cutter: Cutter, copied: Collection[ir.Node], excluded: Container[ir.Node], min_nodes: int) -> list[Stage]:
+    """Returns the stages in execution order. `excluded` nodes, and groups under `min_nodes`, go to ONNX stages."""
     graph = cutter.model.graph
-    # A copied node that gives an output of the model must also have a stage, which gives that output.
+    # A copied node that produces a model output also needs one stage that is responsible for that output.
     own = [node for node in graph if node not in copied or any(value.is_graph_output() for value in node.outputs)]
     orders = [_Sweep(cutter, own, copied, excluded, min_nodes).run(is_engine) for is_engine in (True, False)]
     order = min(orders, key=lambda it: (len(it), -sum(len(nodes) for is_engine, nodes in it if is_engine)))
@@ -77,7 +80,10 @@ def arrange(cutter: Cutter, copied: Collection[ir.Node], excluded: Container[ir.
 
 
 class _Sweep:
-    """Takes all the nodes of one kind that can run, then all of the other. No order that starts so has fewer stages."""
+    """Schedules nodes greedily: all engine nodes that are ready, then all ONNX nodes that are ready, and so on.
+
+    For a given kind of first stage, this gives the fewest stages.
+    """
 
     def __init__(
         self,
@@ -132,7 +138,10 @@ class _Sweep:
         return taken
 
     def _defer(self, nodes: list[ir.Node], engine: list[ir.Node]) -> None:
-        """Of the nodes that were too few for an engine, those that the next engine can still take go there."""
+        """Moves supported nodes from an ONNX stage into the next engine, unless an unsupported node there needs them.
+
+        They are in the ONNX stage only because they were too few to form an engine.
+        """
         stay = {node for node in nodes if node in self._excluded}
         if len(stay) < len(nodes):
             stay.update(self._cutter.gather(stay, set(nodes), self._copied).nodes)

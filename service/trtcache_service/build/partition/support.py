@@ -1,4 +1,4 @@
-"""Finding every node that TensorRT cannot take, although its parser stops looking at the first."""
+"""Finds every node that TensorRT does not support, although its parser stops at the first error."""
 
 from collections.abc import Collection
 from functools import cached_property
@@ -23,6 +23,7 @@ _STOPPER = "trtcache.NoSuchOperator"
 
 
 class Support:
+    """Collects the unsupported nodes of one model in `unsupported`, by parsing and building subsets of its nodes."""
     def __init__(self, trials: Trials, model: ir.Model, options: CheckOptions) -> None:
         self.options = options
         self.cutter = Cutter(model)
@@ -34,7 +35,7 @@ class Support:
         self._verdicts: dict[Cut, ParseResult] = {}
         self._sought: set[tuple[str, str]] = set()
         self._opened: set[ir.Node] = set()
-        self._first_fault = ("", "")  # the node's name and the reason, from the parse of the whole model
+        self._first_fault = ("", "")  # node name and reason of the first error from parsing the whole model
         self.inference = Inference(model, use_declared=True, oracle=self._results_of)
         self.facts = self.inference.run()
 
@@ -45,7 +46,7 @@ class Support:
 
     @cached_property
     def parses_whole(self) -> bool:
-        """Whether the parser takes the model as it is. If not, the faults that need no cutting are found."""
+        """Whether TensorRT parses the whole model. If not, the faults that show without splitting it are recorded."""
         graph = self.cutter.model.graph
         for node in self.cutter.places:
             if reason := refusal(node, self.facts):
@@ -70,7 +71,7 @@ class Support:
         return False
 
     def check(self, cut: Cut, copied: Collection[ir.Node]) -> ParseResult:
-        """Parses the cut. If that fails, at least one more of its nodes is unsupported afterwards."""
+        """Parses a cut and returns the result. If parsing fails, at least one of its nodes is marked unsupported."""
         verdict = self._parse(cut)
         if not verdict.faults:
             return verdict
@@ -78,10 +79,12 @@ class Support:
             if (node := self._by_name.get(name)) is not None:
                 self._blame(node, reason)
                 self._seek_alike(node, reason, copied)
-        if self.unsupported.keys().isdisjoint(cut.nodes):  # the fault names no node, as for a weight's type
+        # The error names no node, as happens for an unsupported weight type.
+        if self.unsupported.keys().isdisjoint(cut.nodes):
             for node in cut.nodes:
                 self.check_alone(node, copied)
-        if self.unsupported.keys().isdisjoint(cut.nodes):  # It shows only among other nodes, as a crash may.
+        # The error occurs only when several nodes are combined, as some crashes do.
+        if self.unsupported.keys().isdisjoint(cut.nodes):
             self.check_build(cut, copied, has_failed=True)
         if self.unsupported.keys().isdisjoint(cut.nodes):
             for node in cut.nodes:
@@ -91,14 +94,14 @@ class Support:
         return verdict
 
     def check_build(self, cut: Cut, copied: Collection[ir.Node], *, has_failed: bool = False) -> bool:
-        """Whether trial builds find no fault in the cut. If they do, more of its nodes are unsupported afterwards."""
+        """Runs trial builds of a cut, marks the nodes that fail as unsupported, and returns True if none failed."""
         faults = self.build_check.faults(cut, copied, has_failed=has_failed)
         for node, reason in faults.items():
             self._blame(node, reason)
         return not faults
 
     def as_misfit(self, fault: NodeFault) -> Misfit | None:
-        """A node is also unsupported if the model gives it operands that no runtime could run it on."""
+        """Returns a ShapeMismatch if the model gives the node operands that no runtime would accept, or else None."""
         node = self._by_name[fault.node]
         piece = self.build_check.pieces.piece([node], (), copied_nodes(self.cutter, self.facts, ()))
         is_misfit = piece and piece.has_own_sizes and self.build_check.is_misfit(piece, fault.reason)
@@ -112,7 +115,9 @@ class Support:
             self._blame(node, reason)
 
     def check_subgraphs(self, copied: Collection[ir.Node]) -> None:
-        """Behind the first fault in a subgraph there may be more."""
+        """Parses each node in the subgraphs of unsupported nodes separately, as the parser reports only the first
+        error.
+        """
         for node in self.cutter.model.graph:
             if node in self.unsupported and node not in self._opened:
                 self._opened.add(node)
@@ -120,7 +125,10 @@ class Support:
                     self.check_alone(inner, copied)
 
     def check_leftover(self) -> None:
-        """A fault of the whole model can lie with a node that is in no group, such as one that computes a constant."""
+        """Blames the node from the whole model's parse error, if no other unsupported node was found.
+
+        Such a node can be missing from every group, for example if it computes a constant.
+        """
         name, reason = self._first_fault
         if not self.unsupported and name in self._by_name:
             self._blame(self._by_name[name], reason)
@@ -136,6 +144,7 @@ class Support:
         ]
 
     def _blame(self, node: ir.Node, reason: str) -> None:
+        """Marks a node as unsupported, along with any If, Loop or Scan node that contains it."""
         if reason == NO_REASON and node.inputs and node.inputs[-1] is None:
             reason = "its list of inputs ends with an empty name, which TensorRT's parser needs to be left out"
         self.unsupported.setdefault(node, reason)
@@ -143,7 +152,11 @@ class Support:
             self._blame(owner, f"it holds the unsupported {node.op_type} node {node.name!r}")
 
     def _check_attributes(self) -> None:
-        """Behind a node that fails, the parser checks only operators and attributes, so no type need be known."""
+        """Finds all unsupported operators and attributes in a single parse.
+
+        After a node fails, TensorRT's parser checks only the operators and attributes of the remaining nodes. So this
+        parses a copy of the model that starts with an unknown operator, and needs no real tensor types.
+        """
         proto = ir.to_proto(self.cutter.model)
         graph = proto.graph
         names = [value.name for value in graph.input] + [weight.name for weight in graph.initializer]
@@ -155,13 +168,16 @@ class Support:
         graph.node.insert(0, onnx.helper.make_node(_STOPPER, [], [_STOPPER], name=_STOPPER))
         faults = self._trials.parse(proto).faults
         if next(iter(faults), None) != _STOPPER:
-            return  # it went by another order, so its faults may come from the made-up types
+            return  # The parser used another node order, so its errors may come from the placeholder types.
         nodes = {self._by_name[name]: reason for name, reason in faults.items() if name in self._by_name}
         for node, reason in nodes.items():
             self._blame(node, reason)
 
     def _seek_alike(self, node: ir.Node, reason: str, copied: Collection[ir.Node]) -> None:
-        """Models repeat their blocks. To find one fault in each parse of the rest would take quadratic time."""
+        """Parses every other node with the same operator separately, and marks those that fail for the same reason.
+
+        Models repeat their blocks, and finding one such node per parse of the model would take quadratic time.
+        """
         if (node.op_type, reason) not in self._sought:
             self._sought.add((node.op_type, reason))
             for other in self.cutter.places:
@@ -170,12 +186,13 @@ class Support:
                     self._blame(other, reason)
 
     def _fault_alone(self, node: ir.Node, copied: Collection[ir.Node]) -> str | None:
-        """None also where too little is known of its operands to try it."""
+        """Parses one node by itself and returns the error. Returns None if it parses or its input types are unknown."""
         cut = self.cutter.alone(node, copied)
         if not _can_try(cut, self.facts):
             return None
         faults = self._ask(cut, self.facts).faults
-        if "" in faults and len(cut.nodes) > 1:  # it may lie with a weight that only a copied node reads
+        # The error names no node, so it may come from a weight that only a copied node reads.
+        if "" in faults and len(cut.nodes) > 1:
             return self._fault_alone(node, ())
         return faults.get(node.name or "") or faults.get("")
 
@@ -188,7 +205,7 @@ class Support:
         return self._trials.parse(self.cutter.proto(cut, facts))
 
     def _results_of(self, node: ir.Node, facts: Facts) -> list[Fact] | None:
-        """Only TensorRT knows what a plugin gives."""
+        """Asks TensorRT for the output types and shapes of a node that ONNX cannot infer, such as a plugin."""
         cut = self.cutter.alone(node, ())
         if is_namesake(node) or not _can_try(cut, facts):
             return None
