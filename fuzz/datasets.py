@@ -1,5 +1,4 @@
-"""Fuzzes the data set reader: any array, image or zip must raise a trtcache error or give batches that fit the model.
-"""
+"""Fuzzes the data set reader: any input must raise a trtcache error or give batches that fit the model."""
 
 import contextlib
 import itertools

@@ -189,3 +189,8 @@ def _ambiguous(sources: Sequence[AvailableTarget], other_remedy: str) -> TargetU
         f"Name one in target.{next(differing, 'gpu')}{other_remedy}.",
         available=[source.model_dump() for source in sources],
     )
+
+
+def options_selecting(target: Target) -> TargetOptions:
+    """Returns the target options that select exactly `target`, whichever other targets a machine has."""
+    return TargetOptions.model_validate(target.model_dump(include=set(TargetOptions.model_fields), exclude_none=True))

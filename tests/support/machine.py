@@ -1,4 +1,4 @@
-"""A machine with classic TensorRT and GPUs, made of the stand-ins, for real servers and commands to run on."""
+"""A machine with classic TensorRT and GPUs, made of the test doubles, for real servers and commands to run on."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.server import run
 
-STANDINS = Path(__file__).with_name("standins")
+TEST_DOUBLES = Path(__file__).with_name("test_doubles")
 
 L4 = {"name": "NVIDIA L4", "capability": [8, 9], "sm_count": 58}
 L40S = {"name": "NVIDIA L40S", "capability": [8, 9], "sm_count": 142}
@@ -33,14 +33,14 @@ int getInferLibBuildVersion(void) { return version[3]; }
 class Machine:
     def __init__(self, folder):
         if shutil.which("cc") is None:
-            pytest.skip("the stand-in for libnvinfer needs a C compiler")
+            pytest.skip("the test double for libnvinfer needs a C compiler")
         self._file, self._library = folder / "machine.json", folder / "libnvinfer.so.10"
         subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", self._library], input=_LIBRARY.encode(), check=True)
         self._installed = None
         self.become()
         self.environment = {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(STANDINS), os.environ.get("PYTHONPATH")])),
-            "STANDIN_MACHINE": str(self._file),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(TEST_DOUBLES), os.environ.get("PYTHONPATH")])),
+            "TEST_DOUBLE_MACHINE": str(self._file),
             "TRTCACHE_BACKEND": "",
         }
 
@@ -62,7 +62,7 @@ def doctor(*flags, **environment):
 
 
 def built(server, record):
-    """What the stand-in was asked to build."""
+    """What the test double was asked to build."""
     engine = server.get(record, "blob").content
     assert engine.startswith(b"ftrt")
     return json.loads(engine[4:])

@@ -25,7 +25,7 @@ from trtcache.graph.limits import RANK
 from trtcache.graph.live import LiveGraph, LiveNode, Weight, domain_of
 from trtcache.graph.model import Body, Model, function_defaults
 from trtcache.graph.sizes import check_decoded_weights
-from trtcache.graph.skeleton import INLINE_BYTES, point_at
+from trtcache.graph.skeleton import INLINE_BYTES, set_external_data
 from trtcache.graph.weights import Weights, byte_size, external_span, holds_varints
 
 _IR_VERSION = 10  # This ONNX IR version has function overloads, and every supported runtime reads it.
@@ -61,18 +61,20 @@ def _used_opsets(body: Body, main: Body) -> list[onnx.OperatorSetIdProto]:
         outer = main.opsets.get(domain, own)
         # A function can be inlined only if it has the model's opset version. ONNX allows a different version if the
         # function's operators are the same in both, so use the model's version in that case.
-        agree = all(_since(name, own, domain) == _since(name, outer, domain) for name in operators[domain])
+        agree = all(
+            _since_version(name, own, domain) == _since_version(name, outer, domain) for name in operators[domain]
+        )
         opsets.append(helper.make_opsetid(domain, outer if agree else own))
     return opsets
 
 
-def _since(operator: str, version: int, domain: str) -> int:
+def _since_version(operator: str, version: int, domain: str) -> int:
     """Returns the opset version that last changed a standard operator, or `version` for a custom operator."""
     is_standard = onnx.defs.has(operator, version, domain)
     return onnx.defs.get_schema(operator, version, domain).since_version if is_standard else version
 
 
-def _bare(value: ValueInfoProto) -> ValueInfoProto:
+def _name_and_type(value: ValueInfoProto) -> ValueInfoProto:
     """Returns a copy of a value's name and type, without annotations and with unknown sizes in one form."""
     bare = ValueInfoProto(name=value.name)
     if value.type.WhichOneof("value"):
@@ -105,6 +107,7 @@ def _add_outputs(function: LiveGraph, out: FunctionProto) -> None:
 
 class _Writer:
     """Copies the live nodes and weights of a model into the protobuf messages of its canonical form."""
+
     def __init__(self, model: Model, weights: Weights, new_locations: Mapping[str, str], decode: bool) -> None:
         self._model = model
         self._weights = weights
@@ -115,8 +118,8 @@ class _Writer:
         assert isinstance(live.proto, GraphProto)
         out.name = "graph"
         declared = {value.name: value for value in live.proto.input}
-        out.input.extend(_bare(declared[name]) for name in live.inputs)
-        out.output.extend(map(_bare, live.proto.output))
+        out.input.extend(_name_and_type(declared[name]) for name in live.inputs)
+        out.output.extend(map(_name_and_type, live.proto.output))
         out.initializer.extend(self._dense(name, weight) for name, weight in live.weights.items())
         self._nodes(live, body, out)
 
@@ -139,7 +142,7 @@ class _Writer:
         for node in live.nodes:
             self._node(node, body, out.node.add())
             if declared and self._model.is_custom(body, node.proto):
-                out.value_info.extend(_bare(declared[name]) for name in node.outputs if name in declared)
+                out.value_info.extend(_name_and_type(declared[name]) for name in node.outputs if name in declared)
 
     def _node(self, node: LiveNode, body: Body, out: NodeProto) -> None:
         # TensorRT gives an unnamed node the same name.
@@ -178,7 +181,7 @@ class _Writer:
             and not holds_varints(weight)
         ):
             location, offset, length = external_span(weight)
-            point_at(tensor, self._new_locations[location], offset, length)
+            set_external_data(tensor, self._new_locations[location], offset, length)
         elif self._decode or not holds_varints(weight):
             tensor.raw_data = self._weights.bytes_of(weight)
         return tensor
@@ -192,7 +195,7 @@ class _Writer:
             "Export the model again."
         )
         fits = indices.dtype.kind == "i" and indices.shape in (values.shape, (*values.shape, len(shape)))
-        if not fits or values.ndim != 1 or len(shape) > RANK.most or min(shape, default=0) < 0:
+        if not fits or values.ndim != 1 or len(shape) > RANK.maximum or min(shape, default=0) < 0:
             raise damaged
         try:
             dense = np.zeros(shape, values.dtype)

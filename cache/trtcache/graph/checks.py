@@ -20,8 +20,7 @@ SAME_AS_STANDARD = {("com.microsoft", name) for name in (*QDQ, "Gelu", "GridSamp
 
 
 def check_interface(model: Model) -> list[str]:
-    """Rejects input and output types that TensorRT lacks, and returns warnings about any that it converts or renames.
-    """
+    """Rejects input and output types that TensorRT lacks, and returns warnings about any that it changes."""
     inputs = set(model.main.graph.inputs)
     declared = [("input", value) for value in model.proto.graph.input if value.name in inputs]
     declared += [("output", value) for value in model.proto.graph.output if value.type.WhichOneof("value")]
@@ -58,17 +57,17 @@ def check_references(model: Model) -> None:
     for graph in model.main.graph.walk():
         for node in graph.nodes:
             if reference := _first_reference(node.attributes):
-                raise _misplaced(reference, describe_node(node.proto))
+                raise _misplaced_reference(reference, describe_node(node.proto))
     for (_, name, _), body in model.functions.items():
         if reference := _first_reference(function_defaults(body)):
-            raise _misplaced(reference, f"function {name!r}")
+            raise _misplaced_reference(reference, f"function {name!r}")
 
 
 def _first_reference(attributes: list[AttributeProto]) -> AttributeProto | None:
     return next((attribute for attribute in attributes if attribute.ref_attr_name), None)
 
 
-def _misplaced(reference: AttributeProto, owner: str) -> InvalidModelError:
+def _misplaced_reference(reference: AttributeProto, owner: str) -> InvalidModelError:
     return InvalidModelError(
         f"The attribute {reference.name!r} of the {owner} refers to {reference.ref_attr_name!r}, which ONNX allows "
         "only for a node in a function. Export the model again."

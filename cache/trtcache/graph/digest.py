@@ -31,7 +31,7 @@ class GraphDigests:
     structure: str
 
 
-class _Fields:
+class _FieldHasher:
     """Hashes labelled, length-prefixed fields, so that different sequences of fields never give the same bytes."""
 
     def __init__(self) -> None:
@@ -68,18 +68,19 @@ class _Fields:
 
 
 def digest_model(model: Model, weights: Weights) -> GraphDigests:
-    return _Canonicaliser(model, weights).digests()
+    return _GraphHasher(model, weights).digests()
 
 
-class _Canonicaliser:
+class _GraphHasher:
     """Walks a model's live graph in canonical order and feeds each element to the hashes."""
+
     def __init__(self, model: Model, weights: Weights) -> None:
         self._model = model
         self._weights = weights
         self._body = model.main
-        self._out = _Fields()
-        self._tensor_names = _Fields()
-        self._node_names = _Fields()
+        self._out = _FieldHasher()
+        self._tensor_names = _FieldHasher()
+        self._node_names = _FieldHasher()
         self._value_count = 0
         self._symbols: dict[object, int] = {}
 

@@ -13,17 +13,20 @@ _SMALLER = "Export loops as Loop nodes and not unrolled, or split the model."
 @dataclass(eq=False)
 class Limit:
     """An upper bound on a count, with the noun and the remedy for the error that is raised above it."""
-    most: int
+
+    maximum: int
     what: str
     remedy: str
 
     def check(self, count: int, subject: str = "The model") -> None:
-        if count > self.most:
+        if count > self.maximum:
             raise self.refusal(count, subject)
 
     def refusal(self, count: int, subject: str = "The model") -> TooLargeError:
         # Counting stops at the limit, so the message says "at least".
-        return TooLargeError(f"{subject} has at least {count:,} {self.what}; the limit is {self.most:,}. {self.remedy}")
+        return TooLargeError(
+            f"{subject} has at least {count:,} {self.what}; the limit is {self.maximum:,}. {self.remedy}"
+        )
 
 
 NODES = Limit(250_000, "nodes", _SMALLER)

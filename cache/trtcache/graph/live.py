@@ -35,6 +35,7 @@ class LiveNode:
 @dataclass(slots=True)
 class LiveGraph:
     """A graph or function reduced to the nodes and weights that its outputs depend on."""
+
     proto: GraphProto | FunctionProto
     inputs: list[str]
     outputs: list[str]

@@ -29,6 +29,7 @@ class Body:
 
 class Model:
     """An ONNX file that is parsed and structurally checked, while its large weights stay on disk."""
+
     def __init__(self, path: Path) -> None:
         self._bytes = map_file(path)
         self.proto = read_skeleton(self._bytes)
@@ -90,7 +91,7 @@ class Model:
         callees: dict[FunctionId | None, list[FunctionId]] = {}
         pending: list[tuple[FunctionId | None, Body]] = [(None, self.main)]
         for caller, body in pending:
-            _check_closed(body.graph)
+            _check_all_defined(body.graph)
             nodes = [node.proto for graph in body.graph.walk() for node in graph.nodes] if defined else []
             for callee in filter(defined.__contains__, map(function_id, nodes)):
                 callees.setdefault(caller, []).append(callee)
@@ -172,7 +173,7 @@ def _opsets(proto: onnx.ModelProto | FunctionProto) -> dict[str, int]:
     return opsets
 
 
-def _check_closed(graph: LiveGraph) -> None:
+def _check_all_defined(graph: LiveGraph) -> None:
     """Raises if the main graph or a function reads a tensor that nothing defines."""
     if graph.captures:
         name = graph.captures[0]

@@ -32,7 +32,7 @@ def check_quantization(model: Model, weights: Weights, *, lenient: bool = False)
 
     Unless `lenient` is set, it raises for quantization that is not symmetric Q/DQ.
     """
-    check = _Check(model, weights)
+    check = _QuantizationCheck(model, weights)
     check.visit(model.main.graph, ChainMap(), {})
     for identity in model.callers_first:
         arguments = {name: list(origins) for name, origins in check.arguments[identity].items()}
@@ -46,8 +46,9 @@ def check_quantization(model: Model, weights: Weights, *, lenient: bool = False)
     return check.has_int8
 
 
-class _Check:
+class _QuantizationCheck:
     """Walks a model and collects the quantization nodes that TensorRT cannot build."""
+
     def __init__(self, model: Model, weights: Weights) -> None:
         self._functions = model.functions
         self._weights = weights
@@ -74,7 +75,7 @@ class _Check:
             elif operator in QDQ and node.inputs:
                 self._check(node.proto, scope)
             elif node.inputs:
-                made = _passed_on(node, operator, scope)
+                made = _forwarded_origins(node, operator, scope)
             for subgraphs in node.subgraphs.values():
                 for subgraph in subgraphs:
                     self.visit(subgraph, scope, {})
@@ -125,9 +126,8 @@ class _Check:
         return self._zero_points[id(weight)][1]
 
 
-def _passed_on(node: LiveNode, operator: str, scope: _Scope) -> _Origins:
-    """Follows a constant through nodes such as Cast and Reshape, which exporters put between a zero point and its use.
-    """
+def _forwarded_origins(node: LiveNode, operator: str, scope: _Scope) -> _Origins:
+    """Follows a constant through nodes like Cast and Reshape, which exporters put between a zero point and its use."""
     if operator in ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand"):
         return scope.get(node.inputs[0], [])
     if operator == "Cast":

@@ -22,7 +22,7 @@ def check_sizes(model: Model) -> None:
     _check_interface(model)
     check_decoded_weights(model)
     if model.functions:
-        _Inlining(model).check()
+        _InlinedSizeCheck(model).check()
 
 
 def _check_interface(model: Model) -> None:
@@ -45,7 +45,7 @@ def check_decoded_weights(model: Model) -> None:
     dense_bytes = sparse_bytes = 0
     for weight in model.stored_weights:
         # A weight with too many axes is skipped here, and rejected as damaged when it is read.
-        if isinstance(weight, SparseTensorProto) and len(weight.dims) <= limits.RANK.most:
+        if isinstance(weight, SparseTensorProto) and len(weight.dims) <= limits.RANK.maximum:
             element_bytes = max(1, BITS.get(weight.values.data_type, 64) // 8)
             dense_bytes += max(0, math.prod(weight.dims)) * element_bytes
             sparse_bytes += byte_size(weight.values) + byte_size(weight.indices)
@@ -59,7 +59,7 @@ def check_decoded_weights(model: Model) -> None:
 
 
 @dataclass
-class _Expansion:
+class _InlinedSize:
     """The size that a graph or function would have with all its function calls inlined."""
 
     counts: Counter[limits.Limit] = field(default_factory=Counter)
@@ -68,11 +68,12 @@ class _Expansion:
     subgraph_depth: int = 0
 
 
-class _Inlining:
+class _InlinedSizeCheck:
     """Checks the size limits against the model as it would be after inlining, without inlining anything."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._functions: dict[FunctionId, _Expansion] = {}
+        self._functions: dict[FunctionId, _InlinedSize] = {}
 
     def check(self) -> None:
         for identity in reversed(self._model.callers_first):
@@ -83,8 +84,8 @@ class _Inlining:
                 expansion.counts[limits.GRAPH_BYTES] += default.ByteSize() * expansion.uses[default.name]
         self._expand(self._model.main.graph)
 
-    def _expand(self, graph: LiveGraph) -> _Expansion:
-        total = _Expansion()
+    def _expand(self, graph: LiveGraph) -> _InlinedSize:
+        total = _InlinedSize()
         total.counts[limits.GRAPH_BYTES] = graph.proto.ByteSize()
         self._add_graph(graph, total, 0)
         for limit, count in total.counts.items():
@@ -93,7 +94,7 @@ class _Inlining:
         limits.SUBGRAPH_DEPTH.check(total.subgraph_depth, _INLINED)
         return total
 
-    def _add_graph(self, graph: LiveGraph, total: _Expansion, depth: int) -> None:
+    def _add_graph(self, graph: LiveGraph, total: _InlinedSize, depth: int) -> None:
         total.subgraph_depth = max(total.subgraph_depth, depth)
         total.counts[limits.NODES] += len(graph.nodes)
         total.counts[limits.TENSORS] += len(graph.weights)
@@ -110,7 +111,7 @@ class _Inlining:
                     total.counts[limits.GRAPHS] += 1
                     self._add_graph(subgraph, total, depth + 1)
 
-    def _add_call(self, node: LiveNode, callee: _Expansion, total: _Expansion, depth: int) -> None:
+    def _add_call(self, node: LiveNode, callee: _InlinedSize, total: _InlinedSize, depth: int) -> None:
         total.counts.update(callee.counts)
         # An inlined node's name includes the names of the calls that it came from.
         total.counts[limits.GRAPH_BYTES] += callee.counts[limits.NODES] * (len(node.proto.name) + _NAME_OVERHEAD)

@@ -26,7 +26,7 @@ _MAX_DEPTH = 100  # protobuf's own limit on nested messages
 
 # Small messages are scanned only if the file could hold more fields than this. Most models cannot reach any limit, and
 # skipping their small messages makes hashing faster.
-_FEW_FIELDS = limits.GRAPHS.most
+_FEW_FIELDS = limits.GRAPHS.maximum
 
 _UNKNOWN = wire.Field()
 _RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
@@ -69,7 +69,7 @@ def read_skeleton(data: memoryview) -> ModelProto:
     return model
 
 
-def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+def set_external_data(tensor: TensorProto, location: str, offset: int, length: int) -> None:
     """Makes `tensor` refer to `length` bytes at `offset` in the external-data file `location`."""
     tensor.data_location = TensorProto.EXTERNAL
     del tensor.external_data[:]
@@ -79,6 +79,7 @@ def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> No
 
 class _Payload(NamedTuple):
     """The position in the file of the protobuf field that holds a large tensor's data."""
+
     number: int
     field_start: int
     start: int
@@ -88,6 +89,7 @@ class _Payload(NamedTuple):
 
 class _Scan:
     """One pass over a model's bytes, which enforces the size limits and cuts out large tensor data."""
+
     def __init__(self, data: memoryview) -> None:
         self._data = data
         self._counts: defaultdict[limits.Limit, int] = defaultdict(int)
@@ -95,13 +97,13 @@ class _Scan:
         self._edits: list[tuple[int, int, bytes]] = []  # start, end, replacement
         self._removed_bytes = 0
         # Small messages that have not been scanned yet. None once the file has proved large enough to need a full scan.
-        self._unopened: list[tuple[int, int, wire.Schema, int]] | None = []
-        self._unopened_bytes = 0
+        self._postponed: list[tuple[int, int, wire.Schema, int]] | None = []
+        self._postponed_bytes = 0
 
     def skeleton(self) -> bytes:
         data = self._data
         self._message(0, len(data), wire.MODEL, 0)
-        self._open_if_many()
+        self._scan_postponed_if_large()
         limits.FIELDS.check(self._fields)
         limits.GRAPH_BYTES.check(len(data) - self._removed_bytes)
         pieces: list[bytes | memoryview] = []
@@ -118,12 +120,12 @@ class _Scan:
         """
         if depth > _MAX_DEPTH:
             raise DecodeError("nested too deeply")
-        data, counts, most_fields = self._data, self._counts, limits.FIELDS.most
+        data, counts, max_fields = self._data, self._counts, limits.FIELDS.maximum
         payload = None
         position = start
         while position < end:
             self._fields += 1
-            if self._fields > most_fields:
+            if self._fields > max_fields:
                 raise limits.FIELDS.refusal(self._fields)
             field_start = position
             tag = data[position]
@@ -152,10 +154,10 @@ class _Scan:
             if limit is not None:
                 # A tensor name is looked up in every enclosing graph, and a graph level is three messages deep.
                 counts[limit] = count = counts[limit] + (1 + depth // 3 if limit is limits.LINKS else 1)
-                if count > limit.most:
+                if count > limit.maximum:
                     raise limit.refusal(count)
             if members is not None:
-                if length <= INLINE_BYTES and (is_flat or self._put_off(body, position, members, depth + 1)):
+                if length <= INLINE_BYTES and (is_flat or self._postpone(body, position, members, depth + 1)):
                     continue
                 removed_before = self._removed_bytes
                 self._message(body, position, members, depth + 1)
@@ -172,19 +174,19 @@ class _Scan:
         if payload and not self._leave_on_disk(start, end, payload):
             self._fields += payload.values
 
-    def _put_off(self, start: int, end: int, schema: wire.Schema, depth: int) -> bool:
+    def _postpone(self, start: int, end: int, schema: wire.Schema, depth: int) -> bool:
         """Postpones the scan of a small message. Returns False if the caller must scan it now."""
-        if self._unopened is None:
+        if self._postponed is None:
             return False
-        self._unopened.append((start, end, schema, depth))
-        self._unopened_bytes += end - start
-        self._open_if_many()
+        self._postponed.append((start, end, schema, depth))
+        self._postponed_bytes += end - start
+        self._scan_postponed_if_large()
         return True
 
-    def _open_if_many(self) -> None:
-        if self._unopened is not None and self._fields + self._unopened_bytes // 2 > _FEW_FIELDS:
-            unopened, self._unopened = self._unopened, None
-            for message in unopened:
+    def _scan_postponed_if_large(self) -> None:
+        if self._postponed is not None and self._fields + self._postponed_bytes // 2 > _FEW_FIELDS:
+            postponed, self._postponed = self._postponed, None
+            for message in postponed:
                 self._message(*message)
 
     def _leave_on_disk(self, start: int, end: int, payload: _Payload) -> bool:
@@ -198,7 +200,7 @@ class _Scan:
         fits_type = payload.number in (_RAW_DATA, _FIELD_OF_TYPE.get(tensor.data_type))
         if has_other_payload or not fits_type or tensor.data_location == TensorProto.EXTERNAL:
             return False
-        point_at(tensor, MODEL_FILE, payload.start, payload.end - payload.start)
+        set_external_data(tensor, MODEL_FILE, payload.start, payload.end - payload.start)
         if payload.number in _VARINT_FIELDS:
             tensor.external_data.add(key=VARINTS)
         self._replace(start, end, tensor.SerializeToString())

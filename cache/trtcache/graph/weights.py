@@ -43,7 +43,7 @@ def map_file(path: Path) -> memoryview:
 
 
 def byte_size(tensor: TensorProto) -> int:
-    if len(tensor.dims) > RANK.most:
+    if len(tensor.dims) > RANK.maximum:
         raise _damaged(tensor, f"it has {len(tensor.dims)} axes")
     if tensor.data_type not in BITS or any(dim < 0 for dim in tensor.dims):
         raise _damaged(tensor, f"it has type {tensor.data_type} and shape {list(tensor.dims)}")
@@ -77,6 +77,7 @@ def external_span(tensor: TensorProto) -> tuple[str, int, int]:
 
 class Weights:
     """Reads and hashes the weights of one model, from the model file or its external-data files."""
+
     def __init__(self, model_bytes: memoryview, files: Mapping[str, Path]) -> None:
         self._model_bytes = model_bytes
         self._files = files
@@ -195,20 +196,20 @@ def _from_varints(tensor: TensorProto, packed: memoryview) -> Iterator[bytes]:
             break
         yield piece.tobytes()
     if made != size:
-        raise _unfilled(tensor)
+        raise _wrong_value_count(tensor)
 
 
 def _from_typed_fields(tensor: TensorProto, size: int) -> bytes:
     # Check before allocating an array of the declared shape.
     if size > 8 * sum(len(getattr(tensor, field)) for field in TYPED_FIELDS):
-        raise _unfilled(tensor)
+        raise _wrong_value_count(tensor)
     try:
         return numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
     except (ValueError, TypeError, OverflowError) as error:
-        raise _unfilled(tensor) from error
+        raise _wrong_value_count(tensor) from error
 
 
-def _unfilled(tensor: TensorProto) -> InvalidModelError:
+def _wrong_value_count(tensor: TensorProto) -> InvalidModelError:
     return _damaged(tensor, f"its values do not fill its shape {list(tensor.dims)}")
 
 

@@ -22,8 +22,8 @@ _BY_MESSAGE = {
     "StringStringEntryProto": limits.METADATA,
     "OperatorSetIdProto": limits.OPSETS,
 }
-_ONE_TO_A_DECLARATION = ("onnx.ValueInfoProto.type", "onnx.TypeProto.tensor_type", "onnx.TypeProto.Tensor.shape")
-_REMARKS = ("doc_string", "value")
+_UNCOUNTED_FIELDS = ("onnx.ValueInfoProto.type", "onnx.TypeProto.tensor_type", "onnx.TypeProto.Tensor.shape")
+_FREE_TEXT_FIELDS = ("doc_string", "value")
 _PACKED_WIDTHS = {FieldDescriptor.TYPE_FLOAT: 4, FieldDescriptor.TYPE_DOUBLE: 8}
 
 
@@ -51,12 +51,12 @@ def _schema(message: Descriptor) -> Schema:
 
 def _field(field: FieldDescriptor) -> Field:
     if (message := field.message_type) is not None:
-        is_free = field.full_name in _ONE_TO_A_DECLARATION
+        is_free = field.full_name in _UNCOUNTED_FIELDS
         limit = None if is_free else _BY_MESSAGE.get(message.name, limits.OTHER_MESSAGES)
         is_flat = not any(member.is_repeated or member.message_type for member in message.fields)
         return Field(_schema(message), limit, is_flat=is_flat)
     if field.type == FieldDescriptor.TYPE_STRING:
-        return Field(limit=limits.LINKS if field.is_repeated else None, is_name=field.name not in _REMARKS)
+        return Field(limit=limits.LINKS if field.is_repeated else None, is_name=field.name not in _FREE_TEXT_FIELDS)
     is_list = field.is_repeated and field.type != FieldDescriptor.TYPE_BYTES
     return Field(packed_width=_PACKED_WIDTHS.get(field.type, 1) if is_list else 0)
 

@@ -10,14 +10,14 @@ from trtcache.request import BuildRequest
 from trtcache.store.layout import part_name
 from trtcache.store.manifest import StoredPart
 from trtcache.support.checksums import FileDigest
+from trtcache.target import options_selecting
 from trtcache_service.build.context import BuildContext
 from trtcache_service.build.outcome import AlreadyStored, PartitionResult
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.build_check import CheckOptions
-from trtcache_service.build.partition.part_requests import PartRequest, Whole, part_requests
-from trtcache_service.build.partition.part_target import part_target
+from trtcache_service.build.partition.part_requests import PartRequest, UnsplitModel, part_requests
 from trtcache_service.build.partition.split import SavedPart, split
-from trtcache_service.build.partition.support import Support
+from trtcache_service.build.partition.support import SupportChecker
 
 _DATA_ROLES = ("calibration_data", "validation_data", "calibration_table")
 
@@ -31,7 +31,7 @@ def make_analysis(context: BuildContext) -> AlreadyStored:
     with context.using_trials() as trials:
         context.log.report(Progress(step="analyse"))
         analysis = analysis_of(
-            Support(trials, context.loaded.model, CheckOptions(trials.setup.target, context.scratch))
+            SupportChecker(trials, context.loaded.model, CheckOptions(trials.setup.target, context.scratch))
         )
     store.statistics.put(context.job.spec.key, analysis.model_dump_json().encode())
     return AlreadyStored()
@@ -67,15 +67,15 @@ def cut_into_parts(context: BuildContext, started: float, *, has_failed: bool = 
     assert spec.min_part_nodes is not None
     with context.using_trials() as trials:
         context.log.report(Progress(step="analyse"))
-        support = Support(trials, loaded.model, check_options(context, has_failed=has_failed))
+        support = SupportChecker(trials, loaded.model, check_options(context, has_failed=has_failed))
         folder = context.new_scratch("parts")
         saved_parts = split(support, root, folder, profiles=spec.profiles, min_nodes=spec.min_part_nodes)
     if not saved_parts:
         return None
     context.set_fallback(None)
     data = {feed.role: context.dataset(feed) for feed in spec.feeds()}
-    options = loaded.request.options.model_copy(update={"target": part_target(spec.engine_target)})
-    whole = Whole(loaded.model, root, options, loaded.keep_float, loaded.supplied_scales or None, **data)
+    options = loaded.request.options.model_copy(update={"target": options_selecting(spec.engine_target)})
+    whole = UnsplitModel(loaded.model, root, options, loaded.keep_float, loaded.supplied_scales or None, **data)
     requests = part_requests(
         whole, saved_parts, lambda done: context.log.report(Progress(step="calibrate", fraction=done))
     )

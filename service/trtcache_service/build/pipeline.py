@@ -13,7 +13,7 @@ from trtcache.store import durable
 from trtcache.store.entries import keeps_engine
 from trtcache.store.layout import engine_name
 from trtcache_service.build.context import BuildContext
-from trtcache_service.build.diagnosis.explanation import explain, without_verdict
+from trtcache_service.build.diagnosis.explanation import as_unconfirmed, explain
 from trtcache_service.build.gpu.engine import LoadedEngine
 from trtcache_service.build.gpu.trial import Trial
 from trtcache_service.build.info.engine_info import Structure, engine_info, inspected, logged
@@ -60,7 +60,7 @@ def _make_table(context: BuildContext) -> AlreadyStored:
     try:
         PrecisionSteps(context).publish_table(spec.calibration)
     except NotBuiltError as failure:  # in TensorRT's own calibrator
-        raise without_verdict(failure.error) from None
+        raise as_unconfirmed(failure.error) from None
     return AlreadyStored()
 
 
@@ -142,7 +142,7 @@ def _after_failure(
     context: BuildContext, started: float, failure: NotBuiltError, model: ir.Model | None
 ) -> PartitionResult:
     """Partition the model if that is allowed and helps. Otherwise raise an error that explains the failure."""
-    context.set_fallback(without_verdict(failure.error))
+    context.set_fallback(as_unconfirmed(failure.error))
     if context.job.spec.min_part_nodes and (partitioned := cut_into_parts(context, started, has_failed=True)):
         return partitioned
     with context.using_trials():

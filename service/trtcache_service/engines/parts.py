@@ -7,8 +7,8 @@ from trtcache.record import Record
 from trtcache.store.listing import part_tag
 from trtcache.store.manifest import EngineManifest, StoredPart
 from trtcache.store.store import Store
+from trtcache.target import options_selecting
 from trtcache_service.build.outcome import PartitionResult
-from trtcache_service.build.partition.part_target import part_target
 from trtcache_service.engines.local_files import Submit, submit_files
 from trtcache_service.jobs.interface import Runner
 
@@ -35,7 +35,7 @@ def submit_parts(
                 target = asked.target
             elif isinstance(whole, EngineManifest):
                 # Older entries hold the target as it was typed, which may fit several of this machine's.
-                target = part_target(whole.spec.engine_target)
+                target = options_selecting(whole.spec.engine_target)
             changes = {name: getattr(asked, name) for name in _WISHES} | {"target": target}
             options = stored.request.options.model_copy(update=changes)
             record = submit_files(store, submit, stored.request.model_copy(update={"options": options}), paths)

@@ -1,4 +1,4 @@
-// Chooses the view by the URL's fragment, so that every view has a link and the server needs only one page.
+// Routes by the URL's fragment, so that every view has a link while the server serves a single page.
 
 import { forgetToken } from "./service/token.js";
 import { h } from "./ui/dom.js";
@@ -20,7 +20,8 @@ const ROUTES = [
 const main = document.querySelector("main");
 let shown = new AbortController();
 
-// A view gets a signal that ends its requests and timers when it is left, and `reload` to draw it again in place.
+// Renders the view for the current URL. The view gets `signal`, which aborts its requests and timers when the user
+// leaves it, and `reload`, which redraws it in place.
 async function show({ isNewPage = false } = {}) {
   shown.abort();
   shown = new AbortController();
@@ -59,6 +60,6 @@ function failedPage(error, page) {
 addEventListener("hashchange", () => show({ isNewPage: true }));
 document.querySelector("#forget-token").addEventListener("click", () => {
   forgetToken();
-  location.reload(); // nothing that the token gave stays on the screen
+  location.reload(); // Reloading clears any data that was fetched with the token.
 });
 show();

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from trtcache.graph.locations import files_beside
 from trtcache.graph.model import Model
-from trtcache.graph.skeleton import point_at
+from trtcache.graph.skeleton import set_external_data
 from trtcache.graph.summarise import graph_hash, summarise
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "local": 1, "acme": 1, "com.microsoft": 1]>'
@@ -40,7 +40,7 @@ def make_external(tensor, location, offset=0):
     data = numpy_helper.to_array(tensor).tobytes()
     for field in ("raw_data", "float_data", "int32_data", "int64_data"):
         tensor.ClearField(field)
-    point_at(tensor, location, offset, len(data))
+    set_external_data(tensor, location, offset, len(data))
     return data
 
 

@@ -19,7 +19,7 @@ from tests.cache.graph.models import (
     save,
     summary_of,
 )
-from trtcache.graph.skeleton import INLINE_BYTES, point_at
+from trtcache.graph.skeleton import INLINE_BYTES, set_external_data
 from trtcache.graph.summarise import graph_hash
 
 
@@ -145,7 +145,7 @@ def test_a_byte_past_two_gigabytes_counts(tmp_path):
     weight = model.graph.initializer[0]
     weight.ClearField("raw_data")
     weight.dims[0] = size // 4
-    point_at(weight, "w.bin", 0, size)
+    set_external_data(weight, "w.bin", 0, size)
     path = save(model, tmp_path)
     with (tmp_path / "w.bin").open("wb", buffering=0) as file:
         file.truncate(size)  # a hole, which takes no disk

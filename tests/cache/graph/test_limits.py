@@ -22,7 +22,7 @@ from trtcache.errors import InvalidModelError, TooLargeError, UnsupportedOperato
 from trtcache.graph import limits, skeleton, weights
 from trtcache.graph.canonical import canonical_proto
 from trtcache.graph.model import Model
-from trtcache.graph.skeleton import MODEL_FILE, VARINTS, point_at
+from trtcache.graph.skeleton import MODEL_FILE, VARINTS, set_external_data
 from trtcache.graph.summarise import summarise
 from trtcache.graph.wire import encode_varint
 from trtcache_service.build.model import normalise
@@ -78,7 +78,7 @@ FLOODS = {
 def test_a_flood_is_refused_before_protobuf_parses_it(kind, monkeypatch):
     name, flood = FLOODS[kind]
     data = affine(10_000).SerializeToString()
-    monkeypatch.setattr(getattr(limits, name), "most", 1000)
+    monkeypatch.setattr(getattr(limits, name), "maximum", 1000)
     monkeypatch.setattr(skeleton, "_FEW_FIELDS", 100)
     assert summary_of(data).inputs
     monkeypatch.setattr(ModelProto, "FromString", pytest.fail)
@@ -149,7 +149,7 @@ def test_a_large_zero_point_in_varints_is_hashed_and_checked_a_slice_at_a_time(t
 
 def test_only_the_model_file_can_hold_varints():
     model = affine()
-    point_at(model.graph.initializer[0], "w.bin", 0, 4)
+    set_external_data(model.graph.initializer[0], "w.bin", 0, 4)
     model.graph.initializer[0].external_data.add(key=VARINTS)
     with pytest.raises(InvalidModelError, match="weight 'w' is damaged"):
         summary_of(model)
@@ -178,7 +178,7 @@ def sharing_a_file(folder, offsets, length):
     model = parse(f"{ONE} {{ y = Sum({', '.join(f'w{it}' for it in range(len(offsets)))}) }}")
     for number, offset in enumerate(offsets):
         tensor = model.graph.initializer.add(name=f"w{number}", data_type=TensorProto.INT8, dims=[length])
-        point_at(tensor, "w.bin", offset, length)
+        set_external_data(tensor, "w.bin", offset, length)
     (folder / "w.bin").write_bytes(bytes(max(offsets) + length))
     return summarise(Model(save(model, folder)), {"w.bin": folder / "w.bin"})
 
@@ -197,7 +197,7 @@ def test_a_zero_point_is_read_once_for_all_its_nodes():
 
 def test_a_location_is_no_longer_than_a_path():
     model = affine()
-    point_at(model.graph.initializer[0], "a/" * 3000, 0, 16)
+    set_external_data(model.graph.initializer[0], "a/" * 3000, 0, 16)
     with pytest.raises(InvalidModelError, match="6,000 characters"):
         summary_of(model)
 

@@ -126,7 +126,7 @@ def test_an_option_that_cannot_be_honoured_is_refused_with_what_it_needs(machine
     ],
 )
 def test_the_table_agrees_with_nvidias_bindings(feature, owner, name):
-    api = json.loads((CHECKOUT / "tests/support/standins/tensorrt/api.json").read_text())
+    api = json.loads((CHECKOUT / "tests/support/test_doubles/tensorrt/api.json").read_text())
     (span,) = (span for span, names in api[owner].items() if name in names.split())
     releases = [f"10.{minor}" for minor in range(17)] + [f"11.{minor}" for minor in range(5)]
     having = [release for release in releases if supports(feature, "tensorrt", f"{release}.0.1", L4)]

@@ -107,7 +107,9 @@ def test_workers_get_their_own_environment_also_from_a_new_fork_server(spied):
     assert [name for name in changed if not any(start in name for start in expected)] == []
 
 
-@pytest.mark.parametrize("module", ["trtcache_service.build.host.survey", "trtcache_service.build.plugins.trial"])
+@pytest.mark.parametrize(
+    "module", ["trtcache_service.build.host.survey", "trtcache_service.build.plugins.probe_process"]
+)
 def test_probes_see_what_workers_see(spied, module):
     spied.client.get("/plugins")
     probes = [words for path in spied.folder.glob("*.start") if module in (words := set(path.read_text().split()))]

@@ -34,7 +34,7 @@ int getInferLibBuildVersion(void) { return 11; }
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     if shutil.which("cc") is None:
-        pytest.skip("the stand-ins for the libraries need a C compiler")
+        pytest.skip("the test doubles for the libraries need a C compiler")
     if find_spec("tensorrt") or find_spec("pycuda"):
         pytest.skip("this machine has the real ones")
     monkeypatch.delenv("TRTCACHE_BACKEND")

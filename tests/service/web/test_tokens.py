@@ -1,4 +1,4 @@
-"""The page on a service as a team has it: with tokens, and classic TensorRT (its stand-in) on two GPUs."""
+"""The page on a service as a team has it: with tokens, and classic TensorRT (its test double) on two GPUs."""
 
 import re
 

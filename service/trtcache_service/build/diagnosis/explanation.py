@@ -30,12 +30,12 @@ from trtcache.parts import NodeFault
 from trtcache_calibration.graph.facts import Fact
 from trtcache_service.build.context import BuildContext
 from trtcache_service.build.diagnosis.remedies import Remedies
-from trtcache_service.build.diagnosis.wording import as_members, describe_faults, export_advice
+from trtcache_service.build.diagnosis.wording import describe_faults, export_advice, faults_as_dicts
 from trtcache_service.build.partition.analysis import analysis_of
-from trtcache_service.build.partition.build_check import CheckOptions, Misfit, first_failing
+from trtcache_service.build.partition.build_check import CheckOptions, ShapeMismatch, first_failing
 from trtcache_service.build.partition.split import partition_remedy
 from trtcache_service.build.partition.stages import copied_nodes
-from trtcache_service.build.partition.support import Support
+from trtcache_service.build.partition.support import SupportChecker
 from trtcache_service.build.partitioning import check_options
 from trtcache_service.build.tensorrt import messages
 from trtcache_service.build.tensorrt.failures import NotBuiltError
@@ -52,18 +52,18 @@ def explain(context: BuildContext, failure: NotBuiltError, model: ir.Model | Non
 
     `model` is the model that TensorRT was given, after any precision conversion, or None if the job failed earlier.
     """
-    explanation = _Explanation(context, failure, model)
+    explanation = _Diagnosis(context, failure, model)
     with context.trials.time_limit(TRIAL_SECONDS), explanation.best_effort():
         explanation.run()
     return explanation.error
 
 
-def without_verdict(error: TrtcacheError) -> TrtcacheError:
+def as_unconfirmed(error: TrtcacheError) -> TrtcacheError:
     """Turns InvalidModelError into BuildFailedError, for use until ONNX Runtime confirms that the model is invalid."""
     return BuildFailedError(error.detail) if isinstance(error, InvalidModelError) else error
 
 
-class _Explanation:
+class _Diagnosis:
     """Searches for the cause of a failed build.
 
     Each step replaces `error` with a more specific one, so the best result so far is available when the time runs out.
@@ -80,7 +80,7 @@ class _Explanation:
         # The first sentence of a crash's message names the signal.
         ending = f"{failure.error.detail.partition('.')[0]}."
         self._quote = f" {ending}" if self._is_crash else f" TensorRT says: {failure.tensorrt_said}"
-        self.error = without_verdict(failure.error)
+        self.error = as_unconfirmed(failure.error)
 
     @contextmanager
     def best_effort(self) -> Iterator[None]:
@@ -94,15 +94,15 @@ class _Explanation:
     def run(self) -> None:
         if isinstance(self.error, OutOfMemoryError) and self._spec.builder.workspace_mib is None:
             return
-        if isinstance(self._failure.error, InvalidModelError) and self._objection:
+        if isinstance(self._failure.error, InvalidModelError) and self._onnxruntime_error:
             cause = self._failure.error.detail
-            advice = f" ONNX Runtime refuses the model too, so export it again. It says: {self._objection}"
+            advice = f" ONNX Runtime refuses the model too, so export it again. It says: {self._onnxruntime_error}"
             self.error = InvalidModelError(cause + advice if self._has_reached_tensorrt else cause)
         elif not (self._blame_named_axes() or self._blame_nodes()) and self._has_reached_tensorrt:
             self._blame_options()
 
     @cached_property
-    def _objection(self) -> str | None:
+    def _onnxruntime_error(self) -> str | None:
         """ONNX Runtime's reason for rejecting the model, or None if it accepts the model."""
         objection = self._context.trials.runtime_objection(ir.to_proto(self._context.loaded.model))
         return objection and f"{messages.gist(objection.split(' : ', 3)[-1])}."
@@ -149,22 +149,24 @@ class _Explanation:
 
     def _blame_nodes_of(self, model: ir.Model, options: CheckOptions) -> bool:
         for index, profile in enumerate(self._spec.profiles or [{}]):
-            support = Support(self._context.trials, model, replace(options, profile=profile))
+            support = SupportChecker(self._context.trials, model, replace(options, profile=profile))
             analysis_of(support)
             found = support.faults(support.unsupported)
             # Report the unsupported node inside an If or a Loop, and not the If or Loop itself.
             holders = {fault.within for fault in found}
             faults = [fault for fault in found if fault.node not in holders]
-            misfit = support.as_misfit(faults[0]) if faults else next(iter(support.build_check.misfits), None)
-            if misfit:
-                self.error = self._misfit_error(support, misfit, index, {} if faults else profile)
+            mismatch = (
+                support.as_shape_mismatch(faults[0]) if faults else next(iter(support.build_check.mismatches), None)
+            )
+            if mismatch:
+                self.error = self._mismatch_error(support, mismatch, index, {} if faults else profile)
             elif faults:
                 self._blame_unsupported(support, faults)
-            if misfit or faults:
+            if mismatch or faults:
                 return True
         return False
 
-    def _blame_unsupported(self, support: Support, faults: list[NodeFault]) -> None:
+    def _blame_unsupported(self, support: SupportChecker, faults: list[NodeFault]) -> None:
         is_original = support.cutter.model is self._context.loaded.model
         faults = faults if is_original else self._as_users_nodes(support, faults)
         lowering = self._spec.lowering
@@ -175,12 +177,14 @@ class _Explanation:
 
         def update() -> None:
             sentences = [cause, *remedies, export_advice(faults, is_only_remedy=not remedies)]
-            self.error = kind(" ".join(sentences) + (self._quote if self._is_crash else ""), nodes=as_members(faults))
+            self.error = kind(
+                " ".join(sentences) + (self._quote if self._is_crash else ""), nodes=faults_as_dicts(faults)
+            )
 
         update()
-        if any(fault.reason == CRASHES for fault in faults) and self._objection:
-            advice = f"ONNX Runtime refuses the model, so export it again. It says: {self._objection}"
-            self.error = kind(f"{cause} {advice}{self._quote if self._is_crash else ''}", nodes=as_members(faults))
+        if any(fault.reason == CRASHES for fault in faults) and self._onnxruntime_error:
+            advice = f"ONNX Runtime refuses the model, so export it again. It says: {self._onnxruntime_error}"
+            self.error = kind(f"{cause} {advice}{self._quote if self._is_crash else ''}", nodes=faults_as_dicts(faults))
             return
         in_fp16 = {node.name for node in support.build_check.builds_in_fp16}
         if not is_original or all(fault.node in in_fp16 for fault in faults):
@@ -193,7 +197,7 @@ class _Explanation:
                     remedies.append(f"{'Or set' if remedies else 'Set'} {words}.")
             update()
 
-    def _as_users_nodes(self, support: Support, faults: Sequence[NodeFault]) -> list[NodeFault]:
+    def _as_users_nodes(self, support: SupportChecker, faults: Sequence[NodeFault]) -> list[NodeFault]:
         found = {}
         for fault in faults:
             node = self._users_node(support.node_named(fault.node))
@@ -214,16 +218,18 @@ class _Explanation:
     def _users_names(self) -> set[str | None]:
         return {node.name for node in self._context.loaded.model.graph.all_nodes()}
 
-    def _misfit_error(self, support: Support, misfit: Misfit, index: int, profile: Profile) -> TrtcacheError:
+    def _mismatch_error(
+        self, support: SupportChecker, mismatch: ShapeMismatch, index: int, profile: Profile
+    ) -> TrtcacheError:
         """Returns the error for a node that cannot run on the shapes of its operands.
 
         `profile` is empty if the model itself fixes the shapes, so that no profile is to blame.
         """
-        node, facts = misfit.node, support.build_check.pieces.facts
+        node, facts = mismatch.node, support.build_check.trial_models.facts
         operands = [_describe_operand(value, facts.get(value, Fact())) for value in node.inputs if value is not None]
         cause = f"the {node.op_type} node {node.name!r} gets {listed(operands, ' and ')}, which it cannot run on"
-        quote = f"TensorRT says: {misfit.reason}."
-        sources = support.cutter.gather([node], support.cutter.places).inputs
+        quote = f"TensorRT says: {mismatch.reason}."
+        sources = support.cutter.gather([node], support.cutter.positions).inputs
         if given := [f"{it.name!r} at {profile[it.name].optimum}" for it in sources if it.name in profile]:
             return InvalidOptionsError(
                 f"profiles[{index}] does not fit the model. With input {listed(given, ' and ')}, {cause}. Give shapes "
@@ -294,14 +300,14 @@ class _Explanation:
 
         It bisects over prefixes of the node list, and builds each prefix with the request's own settings.
         """
-        support = Support(self._context.trials, self._model, check_options(self._context))
+        support = SupportChecker(self._context.trials, self._model, check_options(self._context))
         cutter, asked = support.cutter, self._remedies.asked
         copied = copied_nodes(cutter, support.facts, ())
         nodes = [node for node in self._model.graph if node not in copied]
         settings = BuildSettings(asked.target, asked.builder, asked.profiles)
 
         def fails(last: int) -> bool:
-            cut = cutter.with_loose_ends(cutter.gather(nodes[: last + 1], copied))
+            cut = cutter.with_unused_as_outputs(cutter.gather(nodes[: last + 1], copied))
             facts = {value: Fact(support.facts[value].dtype) for value in cut.outputs}
             proto = cutter.proto(cut, facts | {value: Fact.declared(value) for value in cut.inputs})
             return self._context.trials.build(proto, settings) is not None

@@ -34,6 +34,6 @@ def export_advice(faults: Sequence[NodeFault], *, is_only_remedy: bool) -> str:
     return " ".join([f"{advice}.", *(text for operator, text in _EXPORT_ADVICE.items() if operator in operators)])
 
 
-def as_members(faults: Sequence[NodeFault]) -> list[dict[str, str]]:
+def faults_as_dicts(faults: Sequence[NodeFault]) -> list[dict[str, str]]:
     """Converts up to 1,000 faults to dictionaries for the `nodes` field of an error."""
     return [fault.model_dump(exclude_none=True) for fault in faults[:1000]]

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from trtcache.errors import ExternalDataMissingError
-from trtcache.graph.skeleton import point_at
+from trtcache.graph.skeleton import set_external_data
 from trtcache.graph.weights import byte_size, external_span
 from trtcache.graph.wire import DELIMITED, encode_varint
 from trtcache.store.models import DATA_NAME, MODEL_NAME
@@ -55,7 +55,7 @@ def save_proto(proto: onnx.ModelProto, weights_dir: Path, folder: Path) -> list[
             for tensor in stored:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 span = _span(tensor)
-                point_at(tensor, DATA_NAME, file.tell(), span.length)
+                set_external_data(tensor, DATA_NAME, file.tell(), span.length)
                 _copy(span, weights_dir, file)
         pieces = [proto.SerializeToString(deterministic=True)]
     with files[0].open("wb") as file:

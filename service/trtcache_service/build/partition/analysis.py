@@ -4,12 +4,12 @@ from trtcache.parts import Analysis, NodeFault
 from trtcache_service.build.partition.cutting import Cut
 from trtcache_service.build.partition.planner import Planner
 from trtcache_service.build.partition.stages import copied_nodes
-from trtcache_service.build.partition.support import Support
+from trtcache_service.build.partition.support import SupportChecker
 
 
-def analysis_of(support: Support) -> Analysis:
+def analysis_of(support: SupportChecker) -> Analysis:
     """Returns a model's unsupported nodes and its groups of supported nodes, without changing the model."""
-    node_count = len(support.cutter.places)
+    node_count = len(support.cutter.positions)
     if support.parses_whole:
         graph = support.cutter.model.graph
         whole = Cut(tuple(graph), (), tuple(support.inference.inputs), tuple(graph.outputs))
@@ -23,7 +23,7 @@ def analysis_of(support: Support) -> Analysis:
     for node in planner.stranded:
         support.check_alone(node, planner.copied)
     support.check_subgraphs(planner.copied)
-    support.check_leftover()
+    support.check_ungrouped_node()
     stranded = {node: reason for node, reason in planner.stranded.items() if node not in support.unsupported}
     return Analysis(
         supported=False,
@@ -35,7 +35,7 @@ def analysis_of(support: Support) -> Analysis:
     )
 
 
-def _with_hint(support: Support, fault: NodeFault) -> NodeFault:
+def _with_hint(support: SupportChecker, fault: NodeFault) -> NodeFault:
     if support.node_named(fault.node) not in support.build_check.builds_in_fp16:
         return fault
     return fault.model_copy(update={"reason": f"{fault.reason}; cast to fp16, this node builds"})

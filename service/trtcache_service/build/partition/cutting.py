@@ -15,6 +15,7 @@ from trtcache_calibration.graph.single_nodes import subgraphs
 @dataclass(frozen=True)
 class Cut:
     """A subset of a model's nodes, with the weights and inputs that they read and the outputs that they give."""
+
     nodes: tuple[ir.Node, ...]  # in the model's order
     weights: tuple[ir.Value, ...]
     inputs: tuple[ir.Value, ...]
@@ -35,8 +36,8 @@ class Cutter:
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self.places = {node: place for place, node in enumerate(model.graph.all_nodes())}
-        self.reads = {node: _reads(node) for node in self.places}
+        self.positions = {node: place for place, node in enumerate(model.graph.all_nodes())}
+        self.reads = {node: _reads(node) for node in self.positions}
         self.readers: dict[ir.Value, list[ir.Node]] = {}  # consumers of each tensor, in the main graph only
         for node in model.graph:
             for value in self.reads[node]:
@@ -53,7 +54,7 @@ class Cutter:
                 if source is not None and source not in nodes and any(source in each for each in copied):
                     nodes.add(source)
                     pending.append(source)
-        ordered = sorted(nodes, key=self.places.__getitem__)
+        ordered = sorted(nodes, key=self.positions.__getitem__)
         outer = dict.fromkeys(value for node in ordered for value in self.reads[node] if value.producer() not in nodes)
         weights = tuple(value for value in outer if value.is_initializer())
         return Cut(tuple(ordered), weights, tuple(value for value in outer if not value.is_initializer()), ())
@@ -63,7 +64,7 @@ class Cutter:
         cut = self.gather([node], copied)
         return Cut(cut.nodes, cut.weights, cut.inputs, tuple(value for value in node.outputs if value.name))
 
-    def with_loose_ends(self, cut: Cut) -> Cut:
+    def with_unused_as_outputs(self, cut: Cut) -> Cut:
         """Returns `cut` with its unconsumed results as outputs, so that TensorRT cannot drop any node as unused."""
         read = {value for node in cut.nodes if node.op_type not in SHAPE_READERS for value in self.reads[node]}
         results = (value for node in cut.nodes for value in node.outputs)

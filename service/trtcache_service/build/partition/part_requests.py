@@ -4,28 +4,37 @@ This covers the part's precision, target, input and output formats, and calibrat
 """
 
 import tempfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+import unicodedata
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import onnx_ir as ir
 
-from trtcache.errors import InvalidOptionsError
+from trtcache.errors import InvalidCalibrationError, InvalidOptionsError
 from trtcache.graph.canonical import canonical_proto
 from trtcache.graph.model import Model
 from trtcache.graph.quantization import check_quantization
 from trtcache.graph.skeleton import MODEL_FILE
 from trtcache.keys.specs import SCALES_SUPPLIED
 from trtcache.options import BuilderOptions, Options
+from trtcache.parts import Part
 from trtcache.request import validate
 from trtcache_calibration.cast.convert import cast, require_own_precision
+from trtcache_calibration.data.archives import MAX_FILES
+from trtcache_calibration.data.batching import Feed, check_batch_bytes
 from trtcache_calibration.data.datasets import Dataset
+from trtcache_calibration.graph.facts import Fact
+from trtcache_calibration.graph.runtime import Session
 from trtcache_calibration.quantize.layers import choose_layers
 from trtcache_calibration.tables.text import format_table, listed_scales
+from trtcache_service.build.model.io_casts import IoCasts
 from trtcache_service.build.model.normalise import normalised
-from trtcache_service.build.partition.part_data import write_data
-from trtcache_service.build.partition.part_formats import builder_options
+from trtcache_service.build.partition.cutting import Cut, Cutter
 from trtcache_service.build.partition.split import SavedPart
 
 # These options were applied to the whole model, so they are not copied to its parts. The same goes for the
@@ -49,7 +58,7 @@ class PartRequest:
 
 
 @dataclass(frozen=True)
-class Whole:
+class UnsplitModel:
     """The model before it was split, with the options and data from its request."""
 
     model: ir.Model
@@ -62,14 +71,14 @@ class Whole:
 
 
 def part_requests(
-    whole: Whole, parts: Sequence[SavedPart], on_progress: Callable[[float], None] = lambda _: None
+    whole: UnsplitModel, parts: Sequence[SavedPart], on_progress: Callable[[float], None] = lambda _: None
 ) -> dict[int, PartRequest]:
     """Returns the build request of each engine part, by part index.
 
     Each part's data sets and calibration table are written beside the part's model file.
     """
-    builders = builder_options(whole.model, whole.options.builder, [it.part for it in parts])
-    engines = {it.part.index: _Engine(it, whole) for it in parts if it.part.kind == "engine"}
+    builders = _builder_options(whole.model, whole.options.builder, [it.part for it in parts])
+    engines = {it.part.index: _EnginePart(it, whole) for it in parts if it.part.kind == "engine"}
     is_quantized = any(engine.has_int8_qdq for engine in engines.values())
     requests = {index: engine.request(builders[index], is_quantized) for index, engine in engines.items()}
     wanted = whole.options.precision
@@ -84,7 +93,7 @@ def part_requests(
     ]
     data_sets = {"calibration_data": whole.calibration_data, "validation_data": whole.validation_data}
     calibration, validation = (
-        write_data(whole.model, whole.weights_dir, readers, dataset, role, on_progress) if dataset else {}
+        _write_part_data(whole.model, whole.weights_dir, readers, dataset, role, on_progress) if dataset else {}
         for role, dataset in data_sets.items()
     )
     return {
@@ -93,10 +102,10 @@ def part_requests(
     }
 
 
-class _Engine:
+class _EnginePart:
     """An engine part, loaded in the same way as its build will load it, in order to choose its precision."""
 
-    def __init__(self, saved: SavedPart, whole: Whole) -> None:
+    def __init__(self, saved: SavedPart, whole: UnsplitModel) -> None:
         self.saved = saved
         self._whole = whole
         self._folder = saved.model.parent
@@ -175,3 +184,134 @@ class _Engine:
         except InvalidOptionsError:
             return False
         return True
+
+
+def _builder_options(model: ir.Model, asked: BuilderOptions, parts: Sequence[Part]) -> dict[int, BuilderOptions]:
+    """Returns each part's builder options, by part index.
+
+    The requested formats apply only to the whole model's inputs and outputs, not to tensors between parts. It raises if
+    a tensor with a format is used by an ONNX part, or is an output that another part reads.
+    """
+    boundary, graph = IoCasts.of(model, asked), model.graph
+    inputs = {graph.inputs[place].name or "": str(it) for place, it in boundary.inputs.items()}
+    outputs = {graph.outputs[place].name or "": str(it) for place, it in boundary.outputs.items()}
+    options = {}
+    for part in parts:
+        takes = {it.name: inputs[it.name] for it in part.inputs if it.name in inputs}
+        gives = {it.name: outputs[it.name] for it in part.outputs if it.name in outputs}
+        if part.kind == "onnx" and takes:
+            raise _format_error("input_formats", min(takes), f"part {part.index} takes it and stays ONNX")
+        if part.kind == "onnx" and gives:
+            raise _format_error("output_formats", min(gives), f"part {part.index} gives it and stays ONNX")
+        if read := [it.name for it in part.inputs if it.name in outputs]:
+            raise _format_error("output_formats", read[0], f"part {part.index} reads it too")
+        options[part.index] = asked.model_copy(update={"input_formats": takes, "output_formats": gives})
+    return options
+
+
+def _format_error(option: str, name: str, reason: str) -> InvalidOptionsError:
+    return InvalidOptionsError(
+        f"builder.{option} gives {name!r:.200} a format, but {reason}. Name only the other tensors there."
+    )
+
+
+def _write_part_data(
+    model: ir.Model,
+    weights_dir: Path,
+    parts: Sequence[SavedPart],
+    dataset: Dataset,
+    role: str,
+    on_progress: Callable[[float], None] = lambda _: None,
+) -> dict[int, Path]:
+    """Runs the unsplit `model` on a data set, and saves the tensors that each part receives as that part's data set.
+
+    It writes `<role>.zip` beside each part, with one .npz per batch, and returns the paths by part index. Only one
+    batch is in memory at a time. A part without inputs gets no file.
+    """
+    names = {it.part.index: [tensor.name for tensor in it.part.inputs] for it in parts if it.part.inputs}
+    paths = {it.part.index: it.model.with_name(f"{role}.zip") for it in parts if it.part.inputs}
+    if not names:
+        return {}
+    # Each .npz, and each array in it, counts towards the limit on files.
+    most = MAX_FILES // (1 + max(map(len, names.values())))
+    if dataset.batch_count > most:
+        raise InvalidCalibrationError(
+            f"{role} makes {dataset.batch_count} batches; with partition the limit is {most}. Raise "
+            "calibration.batch_size, or give fewer samples."
+        )
+    filled = set()
+    with ExitStack() as stack:
+        archives = {index: stack.enter_context(zipfile.ZipFile(path, "w")) for index, path in paths.items()}
+        wanted = list(dict.fromkeys(name for each in names.values() for name in each))
+        for number, (tensors, batch) in enumerate(
+            _intermediate_tensors(model, weights_dir, wanted, dataset, role), start=1
+        ):
+            for index, archive in archives.items():
+                feed = {name: tensors[name] for name in names[index]}
+                # An empty batch is useless, and the data set reader would reject it.
+                if any(array.size for array in feed.values()):
+                    _check_part_inputs(feed, batch, index)
+                    _add_batch(archive, f"{number:06}.npz", feed)
+                    filled.add(index)
+            on_progress(number / dataset.batch_count)
+    if empty := paths.keys() - filled:
+        raise InvalidCalibrationError(
+            f"On all of {role} the inputs of part {min(empty)} are empty. Give other samples."
+        )
+    return paths
+
+
+def _intermediate_tensors(
+    model: ir.Model, weights_dir: Path, names: list[str], dataset: Dataset, role: str
+) -> Iterator[tuple[Feed, str]]:
+    """Yields, for each batch, the values of the tensors in `names` and a description of the batch for errors.
+
+    Only the nodes that compute these tensors are run, so ONNX Runtime need not support the rest of the model.
+    """
+    values = {value.name: value for node in model.graph for value in node.outputs}
+    computed = {name: values[name] for name in names if name in values}
+    cutter = Cutter(model)
+    cut = cutter.gather(filter(None, (value.producer() for value in computed.values())), cutter.positions)
+    cut = Cut(cut.nodes, cut.weights, cut.inputs, tuple(computed.values()))
+    session = None
+    if computed:
+        proto = cutter.proto(cut, {value: Fact.declared(value) for value in cut.inputs})
+        session = Session(ir.from_proto(proto), weights_dir)
+    for number, feed in enumerate(dataset.batches(), start=1):
+        batch = f"batch {number} of {dataset.batch_count} of {role}"
+        needed = {name: feed[name] for name in (value.name or "" for value in cut.inputs)}
+        yield feed | (session.run(list(computed), needed, batch) if session else {}), batch
+
+
+def _check_part_inputs(feed: Mapping[str, np.ndarray], batch: str, index: int) -> None:
+    """Rejects part inputs that `Dataset` would reject later.
+
+    The error from `Dataset` would name a generated file that the user has never seen.
+    """
+    check_batch_bytes(sum(array.nbytes for array in feed.values()), f"The data for part {index}")
+    for name, array in feed.items():
+        if not np.isfinite(array).all():
+            raise InvalidCalibrationError(
+                f"Tensor {name!r}, an input of part {index}, holds NaN or infinity on {batch}. Check that the samples "
+                "are preprocessed as for inference, or build without data.",
+                tensor=name,
+            )
+        if len(feed) > 1 and (
+            "\\" in name or "\0" in name or name.startswith("./") or not unicodedata.is_normalized("NFC", name)
+        ):
+            raise InvalidCalibrationError(
+                f"Tensor {name!r}, an input of part {index}, has a name that a .npz file cannot hold. Rename it.",
+                tensor=name,
+            )
+
+
+def _add_batch(archive: zipfile.ZipFile, name: str, feed: Feed) -> None:
+    """Adds one batch to `archive` as a .npz file.
+
+    Each array gets an extra leading axis, so that it is read back as a whole batch whatever its own first axis means.
+    """
+    # numpy.savez is not used, because its timestamps would make the file differ between runs.
+    with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member, zipfile.ZipFile(member, "w") as npz:
+        for key, array in feed.items():
+            with npz.open(zipfile.ZipInfo(f"{key}.npy"), "w") as file:
+                np.lib.format.write_array(file, np.ascontiguousarray(array[np.newaxis]), allow_pickle=False)

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from trtcache_calibration.graph.facts import SIZE_TYPES, Fact
-from trtcache_service.build.partition.ranges import Ranges
+from trtcache_service.build.partition.ranges import ShapeRanges
 from trtcache_service.build.partition.stages import BOUNDARY_TYPES, Stage, arrange, copied_nodes
-from trtcache_service.build.partition.support import Support
+from trtcache_service.build.partition.support import SupportChecker
 
 _MAX_RANK = 8
 
@@ -20,7 +20,7 @@ class Planner:
     is given, an engine also takes no input for which a profile cannot be derived.
     """
 
-    def __init__(self, support: Support, min_nodes: int, ranges: Ranges | None = None) -> None:
+    def __init__(self, support: SupportChecker, min_nodes: int, ranges: ShapeRanges | None = None) -> None:
         self.stranded: dict[ir.Node, str] = {}
         self.copied: set[ir.Node] = set()
         self.shape_inputs: dict[Stage, frozenset[str]] = {}
@@ -29,7 +29,7 @@ class Planner:
         self._min_nodes = min_nodes
         self._ranges = ranges
         self._excluded = ChainMap(support.unsupported, self.stranded)
-        self._spread_from: set[ir.Node] = set()
+        self._neighbours_checked: set[ir.Node] = set()
         self._unknown_shapes: dict[ir.Value, str] = {}
 
     def plan(self) -> list[Stage]:
@@ -39,7 +39,7 @@ class Planner:
         """
         while True:
             self.copied = copied_nodes(self._cutter, self._support.facts, set(self._excluded))
-            if self._spread():
+            if self._strand_neighbours():
                 continue
             stages = arrange(self._cutter, self.copied, set(self._excluded), self._min_nodes)
             before = len(self._support.unsupported) + len(self.stranded)
@@ -52,16 +52,16 @@ class Planner:
                 if all(results):
                     return stages
 
-    def _spread(self) -> bool:
+    def _strand_neighbours(self) -> bool:
         """Strands each node that is linked to an excluded node by a tensor that cannot enter or leave an engine.
 
         Returns whether any node was stranded.
         """
         before = len(self.stranded)
         pending = [
-            node for node in self._cutter.model.graph if node in self._excluded and node not in self._spread_from
+            node for node in self._cutter.model.graph if node in self._excluded and node not in self._neighbours_checked
         ]
-        self._spread_from.update(pending)
+        self._neighbours_checked.update(pending)
         while pending:
             node = pending.pop()
             neighbours = [
@@ -77,13 +77,12 @@ class Planner:
             for neighbour, reason in neighbours:
                 if neighbour not in self._excluded:
                     self.stranded[neighbour] = reason
-                    self._spread_from.add(neighbour)
+                    self._neighbours_checked.add(neighbour)
                     pending.append(neighbour)
         return len(self.stranded) > before
 
     def _has_good_boundary(self, stage: Stage) -> bool:
-        """Returns whether an engine can have all the stage's inputs and outputs, and strands the nodes at fault if not.
-        """
+        """Returns whether an engine can have the stage's inputs and outputs. If not, it strands the nodes at fault."""
         inputs = {value: reason for value in stage.cut.inputs if (reason := self._input_fault(value))}
         outputs = {value: reason for value in stage.cut.outputs if (reason := self._type_fault(value))}
         self._strand_readers(stage, inputs)

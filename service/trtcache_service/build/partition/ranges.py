@@ -17,7 +17,7 @@ _Bounds = tuple[_Numbers, _Numbers, _Numbers]
 _MAX_CORNERS = 8
 
 
-class Ranges:
+class ShapeRanges:
     """The min, opt and max shapes of a model's tensors, found by shape inference at the bounds of each profile.
 
     `profiles` must already be validated and normalised.
@@ -30,8 +30,8 @@ class Ranges:
         self._shapes: list[dict[ir.Value, _Bounds]] = []
         self._values: list[dict[ir.Value, _Bounds]] = []
         # Inference fails on these nodes even with dynamic axes, so the profiles are not to blame.
-        self._doubted = set(inference.failures)
-        self._irregular: set[ir.Value] = set()
+        self._always_failing = set(inference.failures)
+        self._non_monotonic: set[ir.Value] = set()
         for index, profile in enumerate(profiles or [{}]):
             self._add(profile, f"profiles[{index}]")
 
@@ -48,7 +48,7 @@ class Ranges:
         subject = f"the values of {value.name!r}, which decide a shape," if as_shape else f"the sizes of {value.name!r}"
         if not all(value in bounds for bounds in found):
             return f"{subject} do not follow from the profiles: they depend on data, or on an unknown operator"
-        if value in self._irregular:
+        if value in self._non_monotonic:
             return f"{subject} do not grow with the model's inputs, so the profiles give no range for them"
         return [
             ShapeRange(min=list(low), opt=list(best), max=list(high)) for low, best, high in (it[value] for it in found)
@@ -77,7 +77,7 @@ class Ranges:
         # in between too.
         for seen in (best, *(self._at(point, None) for point in self._inner_points(given))):
             for bounds, numbers in zip(found, seen, strict=True):
-                self._irregular.update(
+                self._non_monotonic.update(
                     it for it in bounds.keys() & numbers.keys() if not _within(numbers[it], bounds[it])
                 )
 
@@ -90,7 +90,7 @@ class Ranges:
         facts = self._inference.run({value: fact_at(inputs[value], numbers) for value, numbers in point.items()})
         for node, failure in self._inference.failures.items() if where else ():
             # Failures inside subgraphs are ignored, because a branch may never run at these shapes.
-            if node not in self._doubted and any(node.graph is value.graph for value in point):
+            if node not in self._always_failing and any(node.graph is value.graph for value in point):
                 raise InvalidOptionsError(
                     f"The model cannot run at {where}: {node.op_type} node {node.name!r} fails with {failure!r:.500}. "
                     "Give shapes that the model can run at."

@@ -12,15 +12,15 @@ _SYMMETRIC = "TensorRT needs symmetric Q/DQ: QuantizeLinear and DequantizeLinear
 _PASS_ON = {"Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
-def is_namesake(node: ir.Node) -> bool:
+def shadows_standard_operator(node: ir.Node) -> bool:
     """Returns whether a custom operator has a standard operator's name. TensorRT's parser would confuse the two."""
     is_custom = node.domain not in ("", "trt") and (node.domain, node.op_type) not in SAME_AS_STANDARD
     return is_custom and onnx.defs.has(node.op_type)
 
 
-def refusal(node: ir.Node, facts: Facts) -> str | None:
+def exclusion_reason(node: ir.Node, facts: Facts) -> str | None:
     """Returns why TensorRT would build `node` incorrectly, or None if it would not."""
-    if is_namesake(node):
+    if shadows_standard_operator(node):
         return f"TensorRT would take this operator of the domain {node.domain!r} for the standard one of that name"
     if node.op_type in INTEGER_OPERATORS:
         return _SYMMETRIC
@@ -29,11 +29,11 @@ def refusal(node: ir.Node, facts: Facts) -> str | None:
     return None
 
 
-def is_foreign(fact: Fact) -> bool:
+def has_unsupported_type(fact: Fact) -> bool:
     return fact.is_typed and fact.dtype not in IO_TYPES
 
 
-def foreign_type(node: ir.Node, facts: Facts) -> str | None:
+def unsupported_type_reason(node: ir.Node, facts: Facts) -> str | None:
     """Returns a message if `node` uses a tensor type that TensorRT lacks, or else None.
 
     Weights are not checked, because the parser converts some of their types.
@@ -41,7 +41,7 @@ def foreign_type(node: ir.Node, facts: Facts) -> str | None:
     for value in (*node.inputs, *node.outputs):
         if value is None or value.is_initializer():
             continue
-        if is_foreign(fact := facts.get(value, Fact())):
+        if has_unsupported_type(fact := facts.get(value, Fact())):
             return f"TensorRT lacks the type of {value.name!r}, which is {fact.type_name}"
     return None
 

@@ -9,13 +9,13 @@ from trtcache.options import DEFAULT_MIN_NODES, Profile
 from trtcache.parts import Analysis, NodeFault, Part
 from trtcache_calibration.cast.operators import LOWERABLE, MOVERS, operator
 from trtcache_calibration.graph.facts import Type
-from trtcache_service.build.diagnosis.wording import as_members, describe_faults, export_advice
+from trtcache_service.build.diagnosis.wording import describe_faults, export_advice, faults_as_dicts
 from trtcache_service.build.model.saved_model import save_proto
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.planner import Planner
-from trtcache_service.build.partition.ranges import Ranges
+from trtcache_service.build.partition.ranges import ShapeRanges
 from trtcache_service.build.partition.stages import Stage
-from trtcache_service.build.partition.support import Support
+from trtcache_service.build.partition.support import SupportChecker
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class SavedPart:
 
 
 def split(
-    support: Support,
+    support: SupportChecker,
     weights_dir: Path,
     folder: Path,
     *,
@@ -67,7 +67,7 @@ def split(
     return saved
 
 
-def partition_remedy(support: Support, profiles: Sequence[Profile]) -> str | None:
+def partition_remedy(support: SupportChecker, profiles: Sequence[Profile]) -> str | None:
     """Returns advice on the options that would partition an analysed model, or None if no part can be an engine."""
     ranges = _ranges(support, profiles)
     for min_nodes in (DEFAULT_MIN_NODES, 1):
@@ -80,7 +80,7 @@ def partition_remedy(support: Support, profiles: Sequence[Profile]) -> str | Non
     return None
 
 
-def _can_be_cast(support: Support, stage: Stage) -> bool:
+def _can_be_cast(support: SupportChecker, stage: Stage) -> bool:
     """Returns whether a stage has a layer that can run in FP16 or BF16. A 16-bit request needs one such stage."""
     for node in stage.cut.nodes:
         types = {support.facts[value].dtype for value in node.outputs}
@@ -89,22 +89,22 @@ def _can_be_cast(support: Support, stage: Stage) -> bool:
     return False
 
 
-def _ranges(support: Support, profiles: Sequence[Profile]) -> Ranges:
+def _ranges(support: SupportChecker, profiles: Sequence[Profile]) -> ShapeRanges:
     """Returns the shape ranges for `profiles`, and adds to `support.facts` any rank that only the profiles reveal."""
     facts = support.facts
-    ranges = Ranges(support.inference, facts, profiles)
+    ranges = ShapeRanges(support.inference, facts, profiles)
     for value, fact in facts.items():
         if fact.dtype and fact.shape is None and (rank := ranges.rank(value)) is not None:
             facts[value] = fact._replace(shape=(None,) * rank)
     return ranges
 
 
-def _reasons(stage: Stage, support: Support, planner: Planner, too_few: str) -> list[NodeFault]:
+def _reasons(stage: Stage, support: SupportChecker, planner: Planner, too_few: str) -> list[NodeFault]:
     own = (node for node in stage.cut.nodes if node not in planner.copied)
     return support.faults({it: support.unsupported.get(it) or planner.stranded.get(it, too_few) for it in own})
 
 
-def _profiles(stage: Stage, support: Support, planner: Planner, ranges: Ranges) -> list[Profile]:
+def _profiles(stage: Stage, support: SupportChecker, planner: Planner, ranges: ShapeRanges) -> list[Profile]:
     profiles: dict[int, Profile] = {}
     for value in stage.cut.inputs:
         is_shape = value.name in planner.shape_inputs[stage]
@@ -124,5 +124,5 @@ def _no_engine(faults: list[NodeFault], analysis: Analysis, has_small_group: boo
         remedies.append(export_advice(analysis.unsupported, is_only_remedy=not remedies))
     return UnsupportedOperatorError(
         " ".join([f"No part of this model can be an engine: {nodes or 'it has no nodes'}.", *remedies]),
-        nodes=as_members(analysis.unsupported),
+        nodes=faults_as_dicts(analysis.unsupported),
     )

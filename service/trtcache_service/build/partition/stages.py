@@ -18,6 +18,7 @@ BOUNDARY_TYPES = {*SIZE_TYPES, Type.FLOAT, Type.FLOAT16, Type.BFLOAT16, Type.INT
 @dataclass(frozen=True)
 class Stage:
     """A group of nodes that becomes one part of a split model, either an engine or an ONNX model."""
+
     is_engine: bool
     cut: Cut
 
@@ -31,7 +32,7 @@ def copied_nodes(cutter: Cutter, facts: Facts, excluded: Container[ir.Node]) -> 
     copied: set[ir.Node] = set()
     constants = {value for graph in cutter.model.graphs() for value in graph.initializers.values()}
     sizes: set[ir.Value] = set()
-    for node in cutter.places:
+    for node in cutter.positions:
         if node in excluded:
             continue
         reads, is_qdq = cutter.reads[node], node.op_type in QDQ
@@ -59,7 +60,7 @@ def arrange(cutter: Cutter, copied: Collection[ir.Node], excluded: Container[ir.
     graph = cutter.model.graph
     # A copied node that produces a model output also needs one stage that is responsible for that output.
     own = [node for node in graph if node not in copied or any(value.is_graph_output() for value in node.outputs)]
-    orders = [_Sweep(cutter, own, copied, excluded, min_nodes).run(is_engine) for is_engine in (True, False)]
+    orders = [_GreedyScheduler(cutter, own, copied, excluded, min_nodes).run(is_engine) for is_engine in (True, False)]
     order = min(orders, key=lambda it: (len(it), -sum(len(nodes) for is_engine, nodes in it if is_engine)))
     stored = [value for value in dict.fromkeys(graph.outputs) if value.is_initializer()]
     if stored and all(is_engine for is_engine, _ in order):
@@ -71,7 +72,7 @@ def arrange(cutter: Cutter, copied: Collection[ir.Node], excluded: Container[ir.
     stages = []
     for index, ((is_engine, nodes), cut) in enumerate(zip(order, cuts, strict=True)):
         extra = stored if index == last_onnx else []
-        made = (value for node in sorted(nodes, key=cutter.places.__getitem__) for value in node.outputs)
+        made = (value for node in sorted(nodes, key=cutter.positions.__getitem__) for value in node.outputs)
         outputs = (*(value for value in made if value in wanted), *extra)
         stages.append(
             Stage(is_engine, Cut(cut.nodes, tuple(dict.fromkeys([*cut.weights, *extra])), cut.inputs, outputs))
@@ -79,7 +80,7 @@ def arrange(cutter: Cutter, copied: Collection[ir.Node], excluded: Container[ir.
     return stages
 
 
-class _Sweep:
+class _GreedyScheduler:
     """Schedules nodes greedily: all engine nodes that are ready, then all ONNX nodes that are ready, and so on.
 
     For a given kind of first stage, this gives the fewest stages.
@@ -105,7 +106,7 @@ class _Sweep:
         self._passed: list[ir.Node] = []
         for node, count in self._waiting.items():
             if not count:
-                self._offer(node)
+                self._mark_ready(node)
 
     def run(self, is_engine: bool) -> list[tuple[bool, list[ir.Node]]]:
         order: list[tuple[bool, list[ir.Node]]] = []
@@ -122,7 +123,7 @@ class _Sweep:
                 self._defer(nodes, order[index + 1][1])
         return [(is_engine, nodes) for is_engine, nodes in order if nodes]
 
-    def _offer(self, node: ir.Node) -> None:
+    def _mark_ready(self, node: ir.Node) -> None:
         (self._ready[node not in self._excluded] if node in self._own else self._passed).append(node)
 
     def _take(self, is_engine: bool) -> list[ir.Node]:
@@ -134,7 +135,7 @@ class _Sweep:
             for reader in self._readers(node):
                 self._waiting[reader] -= 1
                 if not self._waiting[reader]:
-                    self._offer(reader)
+                    self._mark_ready(reader)
         return taken
 
     def _defer(self, nodes: list[ir.Node], engine: list[ir.Node]) -> None:

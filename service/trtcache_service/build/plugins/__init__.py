@@ -1,1 +1,1 @@
-"""Custom operators: the plugin directory, and checking, loading and compiling what is in it."""
+"""Lists, checks, loads and compiles TensorRT plugins, which provide custom operators."""

@@ -1,4 +1,4 @@
-"""The plugin directory as the server sees it. No plugin is loaded in this process."""
+"""The server's view of the plugin directory. Plugins are loaded only in child processes, never in the server."""
 
 import threading
 import time
@@ -12,24 +12,27 @@ from trtcache.keys.specs import PluginDigests
 from trtcache.target import Target
 from trtcache_service.build.plugins.files import PluginDirectory, PluginFile, Style
 from trtcache_service.build.plugins.operators import Operator
-from trtcache_service.build.plugins.probe import Findings, no_creators, probe
+from trtcache_service.build.plugins.probe import ProbeResult, no_creators, probe
 
-# A fault can be mended with no change to the file, as by installing a dependency.
+# A failed probe is cached only this long, because installing a dependency can fix a plugin without changing its file.
 FAULT_SECONDS = 60.0
 
 
 class PluginItem(BaseModel):
-    name: str = Field(description="What the option `plugins` takes.")
+    name: str = Field(description="The name to give in the option `plugins`.")
     sha256: str | None = Field(description="Null if the file cannot be read.")
     style: Style | None = Field(None, description="How it registers with TensorRT. Null if it does not.")
-    onnxruntime: bool = Field(False, description="Whether it gives ONNX Runtime operators, for calibration.")
-    operators: list[Operator] = Field([], description="Those that it gives TensorRT.")
-    needs: list[str] = Field([], description="The directory's libraries that it is linked to.")
+    onnxruntime: bool = Field(False, description="Whether it provides operators to ONNX Runtime, for calibration.")
+    operators: list[Operator] = Field([], description="The operators that it provides to TensorRT.")
+    needs: list[str] = Field([], description="The libraries in the plugin directory that it depends on.")
     problems: list[str] = Field([], description="Why it cannot be used.")
 
 
 def digests_of(directory: PluginDirectory, names: Sequence[str]) -> PluginDigests:
-    """Refuses what can be refused without running anything."""
+    """Returns the digests of the named plugins and their dependencies, without running any plugin code.
+
+    It raises if a file is not a valid library or has no way to register operators.
+    """
     if not names:
         return PluginDigests()
     files = directory.with_dependencies(names)
@@ -47,21 +50,22 @@ def _by_name(files: Iterable[PluginFile]) -> dict[str, str]:
     return dict(sorted((file.name, file.digest) for file in files))
 
 
-def item_of(files: Sequence[PluginFile], findings: Findings) -> PluginItem:
+def item_of(files: Sequence[PluginFile], probed: ProbeResult) -> PluginItem:
+    """Makes a plugin's catalogue entry from its probe. `files` lists its dependencies and then the plugin itself."""
     *dependencies, file = files
     return PluginItem(
         name=file.name,
         sha256=file.digest,
         style=file.style,
         onnxruntime=file.for_onnxruntime,
-        operators=findings.operators.get(file.name, []),
+        operators=probed.operators.get(file.name, []),
         needs=sorted(dependency.name for dependency in dependencies),
-        problems=[findings.fault] if findings.fault else [],
+        problems=[probed.fault] if probed.fault else [],
     )
 
 
 class Catalogue:
-    """Safe to share between threads. Every method may block."""
+    """Lists the plugins in a directory and resolves their names to digests. It is thread-safe; any method may block."""
 
     def __init__(self, folder: Path | None) -> None:
         self._has_folder = folder is not None
@@ -70,29 +74,35 @@ class Catalogue:
         self._probing = threading.Lock()
 
     def resolve(self, names: Sequence[str]) -> PluginDigests:
-        """For the keys. It starts no process, and reads only files that have changed."""
+        """Returns the digests of the named plugins for cache keys.
+
+        It starts no process and reads only changed files.
+        """
         return digests_of(self._directory, names)
 
     def paths(self, names: Iterable[str]) -> list[Path]:
-        """Of names that `resolve` has given."""
+        """Returns the paths of plugin files. The names must have come from `resolve`, which validates them."""
         return [self._directory.folder / name for name in names]
 
     def items(self, target: Target) -> list[PluginItem]:
-        """Every file, with what it provides. A file that is new or has changed is first tried in a child process."""
+        """Lists the plugins and their operators. A new or changed file is first loaded in a child process."""
         if not self._has_folder:
             return []
         items = [self._item(name, target) for name in self._directory.names()]
         needed = {name for item in items for name in item.needs}
-        # A library that only serves a plugin is not at fault for giving no creators.
+        # Leave out libraries that are only dependencies of a plugin, as they are not expected to provide operators.
         return [item for item in items if item.style or item.onnxruntime or item.name not in needed]
 
     def with_hint(self, error: TrtcacheError, named: Sequence[str], target: Target) -> TrtcacheError:
-        """An `unsupported_operator` error, with the plugins that provide its operators. Others are left as they are."""
+        """Adds to an `unsupported_operator` error the names of the plugins that provide the missing operators.
+
+        Any other error is returned unchanged.
+        """
         if not isinstance(error, UnsupportedOperatorError) or not error.extra.get("nodes"):
             return error
         try:
             items = self.items(target)
-        except (PluginError, UnavailableError):  # the error in hand is the one to report
+        except (PluginError, UnavailableError):  # The original error matters more than a failure to list plugins.
             return error
         lacking = {node["operator"] for node in error.extra["nodes"]}
         hints, providers = [], []

@@ -1,4 +1,4 @@
-"""Compiling a plugin library with g++ and nvcc, for the TensorRT that is installed."""
+"""Compiles a plugin library for the installed TensorRT with g++ and nvcc."""
 
 import os
 import platform
@@ -25,7 +25,7 @@ _HEADER_MAJOR = re.compile(r"^#define\s+(?:NV_TENSORRT_MAJOR|TRT_MAJOR_\w+)\s+(\
 
 @dataclass(frozen=True)
 class Toolchain:
-    """What the user may choose. The rest is found."""
+    """The compiler settings that the user can choose. Anything left unset is detected."""
 
     cxx: str = "g++"
     nvcc: str | None = None
@@ -54,7 +54,10 @@ def compile_plugin(
     tensorrt: Path,
     say: Callable[[str], None],
 ) -> Path:
-    """The library, made in the empty `folder`. `say` gets each command and what it printed."""
+    """Compiles and links `sources` in the empty `folder`, and returns the library's path.
+
+    `say` is called with each command and its output.
+    """
     for source in sources:
         if source.suffix.lower() not in (*_CXX_SUFFIXES, ".cu"):
             raise InvalidOptionsError(f"{str(source)!r} is not a source. Give {listed(_CXX_SUFFIXES)} and .cu files.")
@@ -94,9 +97,10 @@ def compile_plugin(
 
 
 def _link_flags(tools: Toolchain, cuda: _Cuda, tensorrt: Path) -> list[str]:
-    flags = ["-Wl,-z,defs", "-Wl,-rpath,$ORIGIN"]  # an undefined symbol fails now, not when an engine runs
+    # With -z defs, an undefined symbol fails the link instead of failing when an engine runs.
+    flags = ["-Wl,-z,defs", "-Wl,-rpath,$ORIGIN"]
     flags += [f"-L{path.absolute()}" for path in (*tools.library_dirs, *cuda.library_dirs)]
-    # Linked even if nothing of it is called, so that the library says which TensorRT it is for.
+    # Link TensorRT even if none of its symbols is used, so that the library records which TensorRT it is for.
     flags += ["-Wl,--no-as-needed", str(tensorrt), "-Wl,--as-needed", *(f"-l{name}" for name in tools.libraries)]
     if any((path / "libcudart_static.a").is_file() for path in (*tools.library_dirs, *cuda.library_dirs)):
         flags += ["-lcudart_static", "-ldl", "-lrt", "-lpthread"]
@@ -120,7 +124,7 @@ def _find_cuda(given: str | None, cxx: str) -> _Cuda:
     nvcc = next(filter(None, map(shutil.which, names)), None)
     if nvcc is None:
         return _Cuda()
-    # nvcc may be a wrapper far from its toolkit, so it is asked where that is.
+    # nvcc may be a wrapper script outside the CUDA toolkit, so a dry run is used to find the toolkit's folders.
     command = [nvcc, "--dryrun", "-ccbin", cxx, "-c", "-x", "cu", os.devnull]
     settings = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stderr
     folders = dict.fromkeys(_NVCC_FOLDER.findall(settings))
@@ -128,7 +132,10 @@ def _find_cuda(given: str | None, cxx: str) -> _Cuda:
 
 
 def _tensorrt_headers(given: Sequence[Path], release: Release, tensorrt: Path) -> list[Path]:
-    """The folder of this TensorRT's headers, unless it is among those given. The wheels have none."""
+    """Returns the include folder with the installed TensorRT's headers, as a list of at most one path.
+
+    The list is empty if `given` already has the headers, or if none are found. TensorRT's wheels contain no headers.
+    """
     for folder in given:
         if majors := _header_majors(folder):
             if release.major not in majors:
@@ -155,7 +162,7 @@ def _uses_cxx11_abi(tensorrt: Path) -> bool:
 
 def _run(command: list[str], step: str, release: Release, say: Callable[[str], None]) -> None:
     say(shlex.join(command))
-    environment = os.environ | {"LC_ALL": "C"}  # its messages are read below
+    environment = os.environ | {"LC_ALL": "C"}  # The compiler's messages are parsed below, so they must be in English.
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment, check=False)
     output = result.stdout.decode(errors="replace").strip()
     if output:

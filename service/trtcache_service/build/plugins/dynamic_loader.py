@@ -1,4 +1,4 @@
-"""What this process's dynamic loader has loaded, and giving a loaded library a second name."""
+"""Queries this process's dynamic loader for loaded libraries, and adds alias names for them."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ class _LinkMap(ctypes.Structure):
 
 
 def loaded_path(name: str) -> Path | None:
-    """The file of the loaded library that answers to `name`. Nothing is loaded by asking."""
+    """Returns the path of the already loaded library called `name`, or None. It never loads a library."""
     try:
         library = ctypes.CDLL(name, os.RTLD_NOLOAD)
     except OSError:
@@ -28,19 +28,21 @@ def loaded_path(name: str) -> Path | None:
 
 
 def add_alias(alias: str, name: str) -> None:
-    """Make dlopen(alias) give the symbols of the loaded library `name`.
+    """Makes dlopen(alias) give the symbols of the already loaded library `name`.
 
-    The loader reads LD_LIBRARY_PATH only when a process starts, so a symbolic link is no use later. But it matches a
-    name against loaded libraries' SONAMEs before it searches, and dlsym looks into a library's dependencies.
+    A symbolic link would not work, because the loader reads LD_LIBRARY_PATH only at process start. Instead this loads
+    an empty library whose SONAME is `alias` and which depends on `name`. The loader checks loaded SONAMEs before it
+    searches the disk, and dlsym searches a library's dependencies.
     """
     if loaded_path(alias) is None:
-        descriptor = os.memfd_create("alias")  # left open: the loader knows the library by this number
+        # The descriptor stays open, because the loader identifies the library by its /proc/self/fd path.
+        descriptor = os.memfd_create("alias")
         os.write(descriptor, _empty_library(alias, name))
         ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
 
 def _empty_library(soname: str, needed: str) -> bytes:
-    """A 64-bit shared object for this machine with no code and no symbols: only a name and one dependency."""
+    """Returns the bytes of a 64-bit ELF shared library that has only a SONAME and one dependency."""
     with Path("/proc/self/exe").open("rb") as program:
         identity, _, machine, version, _, _, _, flags, *_ = _HEADER.unpack(program.read(_HEADER.size))
     strings = f"\0{soname}\0{needed}\0".encode()
@@ -53,7 +55,8 @@ def _empty_library(soname: str, needed: str) -> bytes:
     segments = [
         (_PT_LOAD, _READ_WRITE, 0, 0, 0, size, size, os.sysconf("SC_PAGE_SIZE")),
         (_PT_DYNAMIC, _READ_WRITE, tags_at, tags_at, tags_at, tags_size, tags_size, 8),
-        (_PT_GNU_STACK, _READ_WRITE, 0, 0, 0, 0, 0, 16),  # without it the loader makes every stack executable
+        # Without this segment, the loader makes every stack executable.
+        (_PT_GNU_STACK, _READ_WRITE, 0, 0, 0, 0, 0, 16),
     ]
     tags = {
         _DT_SONAME: 1,

@@ -1,4 +1,4 @@
-"""Reading a shared library without loading it. The loader answers a truncated one with SIGBUS."""
+"""Reads a shared library's ELF metadata without loading it, since loading a truncated library raises SIGBUS."""
 
 import functools
 import os
@@ -25,17 +25,20 @@ _OTHER_FORMATS = {
 _OTHER_TYPES = {"ET_REL": "an object file", "ET_EXEC": "a program"}
 _DF_1_PIE = 0x8000000
 _VER_FLG_WEAK = 2
-_MAX_VERSIONS = 1000  # a damaged count would otherwise be followed round in a circle
-_SYMBOL = struct.Struct("=I2xH16x")  # of an Elf64_Sym, its name's offset and its section; section 0 is "undefined"
+_MAX_VERSIONS = 1000  # A corrupt count could otherwise make the reader loop almost forever.
+# Unpacks the name offset and section index of an Elf64_Sym. Section 0 means that the symbol is undefined.
+_SYMBOL = struct.Struct("=I2xH16x")
 _COMPILE_AGAIN = "Compile it on this machine, as with `trtcache plugin build`."
 
 
 @dataclass(frozen=True)
 class Library:
+    """The dependencies, search paths, symbol versions and symbols of an ELF shared library."""
+
     needed: tuple[str, ...]
     rpath: tuple[str, ...]
     runpath: tuple[str, ...]
-    needed_versions: dict[str, list[str]]  # by dependency: GLIBC_2.34, GLIBCXX_3.4.30
+    needed_versions: dict[str, list[str]]  # symbol versions by dependency, such as GLIBC_2.34
     defined_versions: frozenset[str]
     exports: frozenset[str]
     imports: frozenset[str]
@@ -50,7 +53,7 @@ def read_library(path: Path) -> Library:
 
 
 def parse_library(file: BinaryIO, name: str) -> Library:
-    """Refuses all but a whole shared library for this machine."""
+    """Reads an ELF file's dynamic-linking data. Raises unless it is a complete shared library for this machine."""
     file.seek(0)
     start = file.read(64)
     if not start.startswith(b"\x7fELF"):
@@ -63,13 +66,13 @@ def parse_library(file: BinaryIO, name: str) -> Library:
         return _describe(elf, _whole_segments(elf, name), name)
     except PluginError:
         raise
-    except Exception as error:  # on damage pyelftools raises its own errors, and most of Python's
+    except Exception as error:  # On a damaged file, pyelftools can raise almost any exception.
         raise PluginError(f"{name!r} is truncated or damaged ({error!s:.100}). Copy it again.") from error
 
 
 @functools.cache
 def program_rpath() -> list[str]:
-    """Python's own RPATH, which conda's has, serves every library that it loads."""
+    """Returns the RPATH of the Python executable, which applies to every library that it loads. Conda sets one."""
     with Path("/proc/self/exe").open("rb") as program:
         segments = [each for each in ELFFile(program).iter_segments() if isinstance(each, DynamicSegment)]
         tags = [tag for segment in segments for tag in segment.iter_tags("DT_RPATH")]
@@ -125,9 +128,9 @@ def _describe(elf: ELFFile, segments: list[Segment], name: str) -> Library:
     def folders(tag: str) -> tuple[str, ...]:
         return tuple(folder for offset in tags.get(tag, []) for folder in text(offset).split(":"))
 
-    # The hash table counts too few symbols in a library that exports none, so it is only the second choice.
+    # Prefer the section's size, because the hash table undercounts symbols in a library that exports none.
     size = sections["SHT_DYNSYM"]["sh_size"] if "SHT_DYNSYM" in sections else dynamic.num_symbols() * _SYMBOL.size
-    # Not by pyelftools' own iterator, which takes seconds over a large C++ library.
+    # pyelftools' own symbol iterator would take seconds on a large C++ library.
     symbols = list(_SYMBOL.iter_unpack(_table(elf, segments, tags["DT_SYMTAB"][0], size)))
     return Library(
         needed=tuple(map(text, tags.get("DT_NEEDED", []))),

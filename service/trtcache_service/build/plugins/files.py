@@ -1,4 +1,4 @@
-"""The files of a plugin directory: their names, digests and kinds. Nothing here loads one."""
+"""Lists, hashes and classifies the files in a plugin directory without loading them."""
 
 import difflib
 import hashlib
@@ -15,13 +15,15 @@ from trtcache.errors import PluginError, listed
 from trtcache.support.file_state import State, state_of
 from trtcache_service.build.plugins.elf import Library, parse_library
 
-# How a file registers with TensorRT: by exporting getCreators, by REGISTER_TENSORRT_PLUGIN, or by being imported.
+# How a plugin registers with TensorRT: "dynamic" exports getCreators, "static" uses REGISTER_TENSORRT_PLUGIN, and
+# "python" registers when it is imported.
 Style = Literal["dynamic", "static", "python"]
 
 _NAME = re.compile(r"[^./\0][^/\0]*\.(py|so(\.\d+)*)", re.IGNORECASE)
 _ENTRY_POINTS = ("getCreators", "getPluginCreators")
 _SETTING = "--plugin-dir or TRTCACHE_PLUGIN_DIR"
-# A file's times are coarse, so one that has just changed may change again and keep them.
+# The digest of a file that changed this recently is not cached. Timestamps are coarse, so the file could change again
+# without getting a new one.
 SETTLE_SECONDS = 2.0
 
 
@@ -33,7 +35,7 @@ class PluginFile:
     for_onnxruntime: bool = False
     needed: tuple[str, ...] = ()
     search_path: tuple[str, ...] = ()
-    fault: str | None = None  # why it is no library for this machine
+    fault: str | None = None  # why the file is not a valid library for this machine
 
 
 def describe(file: BufferedReader, name: str) -> PluginFile:
@@ -55,10 +57,11 @@ def _style(library: Library) -> Style | None:
 
 
 class PluginDirectory:
-    """Hashes a file again only when it has changed. Safe to share between threads."""
+    """Reads the files of a plugin directory, and caches each digest until its file changes. It is thread-safe."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder = folder and folder.absolute()  # the loader would search for a bare name
+        # The path must be absolute, because dlopen searches its library path for a bare file name.
+        self._folder = folder and folder.absolute()
         self._known: dict[str, tuple[State, PluginFile]] = {}
 
     @property
@@ -78,7 +81,7 @@ class PluginDirectory:
         return sorted(name for name in names if os.path.isfile(self.folder / name))  # noqa: PTH113  # never raises
 
     def with_dependencies(self, wanted: Iterable[str]) -> list[PluginFile]:
-        """Those files, and the directory's libraries that they need. Each comes after what it needs."""
+        """Returns the wanted files and the libraries in this directory that they depend on, dependencies first."""
         names = self.names()
         present, seen, files = set(names), set(), []
 
@@ -91,7 +94,7 @@ class PluginDirectory:
                 files.append(file)
 
         for name in sorted(set(wanted)):
-            if name not in present:  # so a name is never a path
+            if name not in present:  # Only listed names are accepted, which rules out path traversal.
                 raise _missing(name, names)
             visit(name)
         return files
@@ -118,6 +121,6 @@ def _missing(name: str, names: list[str]) -> PluginError:
     nearest = difflib.get_close_matches(name[-255:].rpartition("/")[2].lower(), folded, n=1, cutoff=0.5)
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     return PluginError(
-        f"The plugin directory has no {name[:255]!r}.{hint} It has {listed(names) or 'no .so or .py files'}. Give a "
-        "name as GET /plugins lists it, with no folder, or have the file installed there."
+        f"The plugin directory has no {name[:255]!r}.{hint} It has {listed(names) or 'no .so or .py files'}. Give the "
+        "name of an installed plugin, with no folder, or have the file installed there."
     )

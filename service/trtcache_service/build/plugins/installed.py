@@ -1,4 +1,4 @@
-"""The TensorRT that this process has imported, as a plugin meets it."""
+"""Identifies the TensorRT that this process has imported, and prepares it for loading plugins."""
 
 import ctypes
 import os
@@ -22,7 +22,10 @@ _LIBRARIES = {
 
 @dataclass(frozen=True)
 class Release:
-    """What a plugin must have been linked to. `major` is None for a library name with no version."""
+    """A TensorRT backend and major version, which a plugin must have been linked against.
+
+    `major` is None for a library name that has no version.
+    """
 
     backend: str
     major: int | None
@@ -33,7 +36,7 @@ class Release:
 
     @classmethod
     def of_library(cls, name: str) -> Self | None:
-        """None unless this is the name of one of TensorRT's libraries."""
+        """Returns the release that a TensorRT library's file name indicates, or None for any other library."""
         for backend, pattern in _LIBRARIES.items():
             if match := pattern.fullmatch(Path(name).name):
                 return cls(backend, int(match[1]) if match[1] else None)
@@ -51,11 +54,13 @@ class Release:
 
 
 def prepare_for_plugins(trt: Any) -> None:
+    """Makes the symbols of the imported TensorRT visible to plugins and to its own ONNX parser."""
     release = Release.of_module(trt)
     if loaded_path(release.library_name) is None:
         return
     # A plugin that was not linked to TensorRT looks for getPluginRegistry among the global symbols.
     ctypes.CDLL(release.library_name, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
     if release.backend == RTX:
-        # On meeting a plugin node its parser opens this name, which the wheel lacks, and aborts the process.
+        # For a plugin node, TensorRT-RTX's parser opens the unversioned library name. The wheel has no such file, and
+        # without an alias the parser aborts the process.
         add_alias(_MAIN_LIBRARY[RTX], release.library_name)

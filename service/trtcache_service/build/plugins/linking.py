@@ -1,4 +1,4 @@
-"""Whether this process can link a library: its dependencies, their versions, and the TensorRT among them."""
+"""Checks that a library's dependencies, symbol versions and TensorRT release are available to this process."""
 
 import functools
 import os
@@ -22,7 +22,10 @@ _Found = tuple[Path, Library]
 
 
 def check_links(path: Path, release: Release) -> dict[str, str]:
-    """Where each library that `path` needs, at any depth, is found. TensorRT must be imported already."""
+    """Returns the path of every direct and indirect dependency of a library, or raises if one is unusable.
+
+    TensorRT must already be imported, so that its libraries are found among the loaded ones.
+    """
     found: dict[str, _Found | None] = {}
     faults: list[str] = []
     queue: deque[tuple[Path, Library, list[Path]]] = deque([(path, read_library(path), [])])
@@ -50,8 +53,8 @@ def check_links(path: Path, release: Release) -> dict[str, str]:
     return {name: str(hit[0]) for name, hit in found.items() if hit}
 
 
-def newest(versions: Iterable[str]) -> dict[str, str]:
-    """The highest version of each family, such as GLIBC and GLIBCXX. A version with no number is its own family."""
+def newest_versions(versions: Iterable[str]) -> dict[str, str]:
+    """Returns the highest symbol version of each family, such as GLIBC. An unnumbered version is its own family."""
     numbered = []
     for version in versions:
         match = _VERSION.fullmatch(version)
@@ -69,10 +72,11 @@ def _check_release(who: str, library: Library, release: Release) -> None:
 
 
 def _version_fault(who: str, name: str, versions: list[str], dependency: Library) -> str | None:
-    lacking = newest(set(versions) - dependency.defined_versions)
-    if not lacking or not dependency.defined_versions:  # the loader accepts a library that has no versions at all
+    lacking = newest_versions(set(versions) - dependency.defined_versions)
+    # The loader accepts a dependency that defines no symbol versions at all.
+    if not lacking or not dependency.defined_versions:
         return None
-    present = newest(dependency.defined_versions)
+    present = newest_versions(dependency.defined_versions)
     limits = [present[family] for family in lacking if family in present]
     return (
         f"{who} needs {listed(lacking.values())} from {name}, and this machine's "
@@ -81,7 +85,7 @@ def _version_fault(who: str, name: str, versions: list[str], dependency: Library
 
 
 def _candidates(name: str, user: Path, library: Library, rpath: list[Path]) -> Iterator[Path]:
-    """In the order of ld.so(8)."""
+    """Yields the paths where the dynamic loader would look for the dependency `name`, in the order of ld.so(8)."""
     if "/" in name:
         yield from _expand([name], user.parent)
         return
@@ -95,7 +99,10 @@ def _candidates(name: str, user: Path, library: Library, rpath: list[Path]) -> I
 
 
 def _first_usable(paths: Iterable[Path]) -> _Found | None:
-    """Like the loader, passes over a library for another architecture, and stops at a damaged one."""
+    """Returns the first readable library in `paths`, or None.
+
+    Like the dynamic loader, it skips a library for another architecture and fails on a damaged one.
+    """
     for path in paths:
         if os.access(path, os.R_OK):
             try:
@@ -107,6 +114,8 @@ def _first_usable(paths: Iterable[Path]) -> _Found | None:
 
 
 def _expand(folders: Iterable[str], origin: Path) -> list[Path]:
+    """Substitutes $ORIGIN, $LIB and $PLATFORM in library search paths."""
+
     def filled(folder: str, lib: str) -> Path:
         values = {"ORIGIN": str(origin), "LIB": lib, "PLATFORM": platform.machine()}
         return Path(_TOKEN.sub(lambda match: values[match[1] or match[2]], folder))

@@ -1,4 +1,7 @@
-"""Loading a job's plugins in its worker, from private copies of the very bytes that its key names."""
+"""Loads a job's plugins in its build process.
+
+They are loaded from private copies, whose digests are checked against the job's cache key.
+"""
 
 import os
 import shutil
@@ -21,7 +24,7 @@ from trtcache_service.build.plugins.registering import already_registered, regis
 
 @dataclass(frozen=True)
 class LoadedPlugins:
-    """The paths that it gives last as long as the scratch folder."""
+    """The plugins that a build process has loaded. Their paths are valid until the job's scratch folder is removed."""
 
     folder: Path = Path()
     files: list[PluginFile] = field(default_factory=list)
@@ -30,11 +33,14 @@ class LoadedPlugins:
     self_registering: set[str] = field(default_factory=set)
 
     def operator_libraries(self) -> list[Path]:
-        """For ONNX Runtime's register_custom_ops_library."""
+        """Returns the libraries to pass to ONNX Runtime's register_custom_ops_library."""
         return [self.folder / file.name for file in self.files if file.for_onnxruntime]
 
     def paths_to_embed(self) -> list[str]:
-        """For plugins_to_serialize, which takes any file, though a runtime can load only these."""
+        """Returns the libraries to embed in the engine through TensorRT's plugins_to_serialize.
+
+        It raises for a plugin that does not export getCreators. TensorRT would embed the file but could not load it.
+        """
         files = [file for file in self.files if file.name in self.providers.values()]
         if refused := [repr(file.name) for file in files if file.style != "dynamic"]:
             raise PluginError(
@@ -44,11 +50,11 @@ class LoadedPlugins:
         return [str(self.folder / file.name) for file in files]
 
     def needed_by(self, model: ir.Model, *, embedded: bool = False) -> list[dict[str, Any]]:
-        """For the engine's info: the plugins that the graph uses, and the libraries that those are linked to."""
+        """Describes, for the engine info, the plugins that `model` uses and the libraries that they depend on."""
         used = {operator_for(node, self.providers) for node in ir.traversal.RecursiveGraphIterator(model.graph)}
         entries: list[dict[str, Any]] = []
         linked: set[str] = set()
-        for file in reversed(self.files):  # so each comes before what it needs
+        for file in reversed(self.files):  # Visit each file before its dependencies.
             own = [operator for operator, name in self.providers.items() if name == file.name]
             operators = [asdict(operator) for operator in own if operator in used]
             if operators or file.name in linked:
@@ -61,7 +67,10 @@ class LoadedPlugins:
 
 
 def load_plugins(trt: Any, folder: Path | None, digests: Mapping[str, str], scratch: Path) -> LoadedPlugins:
-    """Call it once in a process, before parsing. `digests` are those of Catalogue.resolve, for the engine."""
+    """Copies, verifies and registers a job's plugins. Call it once per process, before parsing the model.
+
+    `digests` maps file names to the digests that `Catalogue.resolve` gave for the engine's key.
+    """
     if not digests:
         return LoadedPlugins()
     copies = PluginDirectory(_copy(PluginDirectory(folder), digests, scratch))
@@ -70,7 +79,7 @@ def load_plugins(trt: Any, folder: Path | None, digests: Mapping[str, str], scra
     if changed := [repr(name) for name, digest in actual.items() if digests.get(name) != digest]:
         raise PluginError(f"{listed(changed)} changed after the request was accepted. Send the request again.")
 
-    providers = _try_each(Release.of_module(trt).backend, copies, files)
+    providers = _probe_each(Release.of_module(trt).backend, copies, files)
     if taken := sorted(registered(trt) & providers.keys()):
         raise already_registered(providers[taken[0]], taken[0])
     prepare_for_plugins(trt)
@@ -85,18 +94,21 @@ def load_plugins(trt: Any, folder: Path | None, digests: Mapping[str, str], scra
     return LoadedPlugins(copies.folder, files, providers, digests_of(copies, list(digests)), self_registering)
 
 
-def _try_each(backend: str, copies: PluginDirectory, files: list[PluginFile]) -> dict[Operator, str]:
-    """Each is tried alone, because of two that give the same creator, the second may lose in silence."""
+def _probe_each(backend: str, copies: PluginDirectory, files: list[PluginFile]) -> dict[Operator, str]:
+    """Probes each plugin in its own child process, and returns the name of the file that provides each operator.
+
+    Separate processes are needed to detect duplicates, because TensorRT may silently ignore a second registration.
+    """
     providers: dict[Operator, str] = {}
     tried: set[str] = set()
     for file in reversed(files):
-        if file.name in tried:  # as another one's dependency
+        if file.name in tried:  # It was already probed as a dependency of another plugin.
             continue
-        findings = probe(backend, copies.folder, copies.with_dependencies([file.name]))
-        if findings.fault:
-            raise PluginError(findings.fault.replace(f"{copies.folder}{os.sep}", ""))
-        tried.update(findings.operators)
-        for name, operators in findings.operators.items():
+        probed = probe(backend, copies.folder, copies.with_dependencies([file.name]))
+        if probed.fault:
+            raise PluginError(probed.fault.replace(f"{copies.folder}{os.sep}", ""))
+        tried.update(probed.operators)
+        for name, operators in probed.operators.items():
             for operator in operators:
                 if (other := providers.setdefault(operator, name)) != name:
                     raise PluginError(f"{name!r} and {other!r} both provide {operator}. Name only one of them.")
@@ -104,7 +116,10 @@ def _try_each(backend: str, copies: PluginDirectory, files: list[PluginFile]) ->
 
 
 def _copy(source: PluginDirectory, digests: Mapping[str, str], scratch: Path) -> Path:
-    """The folder of the copies. Links stand for all that is around them, so that $ORIGIN/../lib still works."""
+    """Copies the plugin files into `scratch`, and returns the folder of the copies.
+
+    The surrounding files and folders are mirrored as symbolic links, so that an RPATH like $ORIGIN/../lib still works.
+    """
     files = source.with_dependencies(digests)
     original = source.folder.resolve()
     levels = max((folder.split("/").count("..") for file in files for folder in file.search_path), default=0)

@@ -1,4 +1,4 @@
-"""The operators that plugins provide, and those that a graph's nodes ask for."""
+"""Matches the nodes of a graph to the operators that plugins provide."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, order=True)
 class Operator:
-    """What a plugin creator is registered as."""
+    """The name, version and namespace under which a plugin creator is registered with TensorRT."""
 
     name: str
     version: str
@@ -21,7 +21,7 @@ class Operator:
 
 
 def operator_for(node: "ir.Node", provided: Container[Operator]) -> Operator | None:
-    """The one of `provided` that TensorRT's parser finds for the node."""
+    """Returns the operator in `provided` that TensorRT's parser would choose for `node`, or None."""
     version, namespace = _text(node, "plugin_version", "1"), _text(node, "plugin_namespace", "")
     wanted = (Operator(node.op_type, version, place) for place in (namespace, node.domain))
     return next((operator for operator in wanted if operator in provided), None)
@@ -31,4 +31,5 @@ def _text(node: "ir.Node", name: str, default: str) -> str:
     if name not in node.attributes:
         return default
     value = node.attributes[name].value
-    return value if isinstance(value, str) else ""  # the parser reads the string field, whatever the type
+    # TensorRT's parser reads the attribute's string field, which is empty for other types.
+    return value if isinstance(value, str) else ""

@@ -1,4 +1,4 @@
-"""Running a plugin's code in this process. It may crash or hang, so a probe does this first."""
+"""Loads a plugin into this process. Plugin code can crash or hang, so probe it in a child process first."""
 
 import ctypes
 import importlib.util
@@ -27,9 +27,9 @@ def already_registered(name: str, operator: Operator) -> PluginError:
 
 
 def register(trt: Any, folder: Path, file: PluginFile) -> tuple[list[Operator], bool]:
-    """Load the file into TensorRT's global registry, which every builder searches.
+    """Loads a plugin file into TensorRT's global registry, which every builder searches.
 
-    Returns the operators that it added, and whether opening the library was enough to add them.
+    It returns the operators that were added, and whether the library registered them by itself when it was opened.
     """
     before, is_self_registering = registered(trt), False
     path = folder / file.name
@@ -46,7 +46,7 @@ def register(trt: Any, folder: Path, file: PluginFile) -> tuple[list[Operator], 
 
 def _open(path: Path) -> None:
     try:
-        ctypes.CDLL(str(path))  # not RTLD_GLOBAL: one plugin's symbols must not stand in for another's
+        ctypes.CDLL(str(path))  # RTLD_GLOBAL is not used, so that one plugin's symbols cannot override another's.
     except OSError as error:
         reason = str(error).removeprefix(f"{path}: ")
         remedy = "Link it with everything that it uses, as `trtcache plugin build` does."
@@ -72,9 +72,10 @@ def _import(path: Path, file: PluginFile) -> None:
     loader = SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)  # this keeps its creators alive
+    # Storing the module in sys.modules keeps its plugin creators alive.
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        # Not by exec_module, which would write bytecode beside the file, and trust it by the file's time and size.
+        # exec_module is not used, because it would cache bytecode beside the file and could later run a stale copy.
         exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]

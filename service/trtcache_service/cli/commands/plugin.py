@@ -78,7 +78,7 @@ def check(
     backend: _Backend = None,
 ) -> None:
     """Explain a plugin, and try it in a child process. The exit status is 1 if it cannot be used."""
-    from trtcache_service.build.plugins.explaining import explain
+    from trtcache_service.build.plugins.report import explain
 
     with reported_failures(as_json=as_json):
         report = explain(plugin, _chosen(backend)).model_dump(mode="json")

@@ -1,4 +1,4 @@
-// What lowering did to the outputs, and what it left alone.
+// Shows the accuracy of a reduced-precision engine, and which nodes kept their original precision.
 
 import { h } from "../ui/dom.js";
 import { cosine, count, counted, number, percent } from "../ui/format.js";

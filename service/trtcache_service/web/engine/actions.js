@@ -1,4 +1,4 @@
-// What can be done with an engine: download, pin, name, cancel and delete.
+// The buttons that download, pin, alias, cancel and delete an engine.
 
 import { request } from "../service/api.js";
 import { downloadButton } from "../service/download.js";

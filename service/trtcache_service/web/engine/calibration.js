@@ -1,4 +1,4 @@
-// The INT8 table: each tensor's threshold, and the histogram from which it was chosen.
+// Shows an INT8 calibration table: each tensor's threshold, and the histogram from which it was chosen.
 
 import { getJson } from "../service/api.js";
 import { downloadButton } from "../service/download.js";
@@ -65,7 +65,8 @@ function browser(path, { tensors, histogram }, { method }, signal) {
       (answer) => drawing(tensor, answer.histogram, method),
       failureBox,
     );
-    if (chosen === tensor) fill(chart, content); // arrow keys outrun the answers
+    // Ignore a late response if the user has since selected another tensor.
+    if (chosen === tensor) fill(chart, content);
   }
 
   listMatches();
@@ -73,7 +74,7 @@ function browser(path, { tensors, histogram }, { method }, signal) {
   return h("div.browser", h("div.stack", search, list, rest), chart);
 }
 
-// Exporters' names differ at the end, so that is what stays.
+// Formats one entry of the tensor list. A long name is cut at its start, because exported names differ at the end.
 function line(name, threshold) {
   const end = name.length > NAME_WIDTH ? `…${name.slice(1 - NAME_WIDTH)}` : name;
   return `${number(threshold, 3).padEnd(7, "\u00a0")} ${end}`;

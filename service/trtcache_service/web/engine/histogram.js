@@ -1,9 +1,10 @@
-// One tensor's magnitudes, and the threshold that maps to 127. Counts are on a log scale, or no tail would show.
+// Draws the histogram of a tensor's absolute values, with the threshold that maps to 127. Counts are on a log scale so
+// that the tail is visible.
 
 import { h, svg } from "../ui/dom.js";
 import { count, counted, number, percent } from "../ui/format.js";
 
-const MARGIN = 1.02; // so that a threshold at the largest value is not on the frame
+const MARGIN = 1.02; // This keeps a threshold at the largest value off the chart's border.
 
 export function histogramChart({ counts, limit, threshold, largest }) {
   const width = limit / counts.length;
@@ -13,7 +14,8 @@ export function histogramChart({ counts, limit, threshold, largest }) {
   const end = Math.max(largest, threshold) * MARGIN;
   const across = (value) => `${(100 * value) / end}%`;
   const decades = Math.max(Math.ceil(Math.log10(Math.max(...counts))), 1);
-  const height = (many) => (many ? (Math.log10(many) + 0.5) / (decades + 0.5) : 0); // a single value still shows
+  // The added 0.5 keeps a bin with a count of 1 visible.
+  const height = (many) => (many ? (Math.log10(many) + 0.5) / (decades + 0.5) : 0);
   const firstClipped = threshold >= largest ? counts.length : Math.ceil(threshold / width);
   const clipped = percent(sum(firstClipped) / sum(0));
 
@@ -67,7 +69,7 @@ export function histogramChart({ counts, limit, threshold, largest }) {
   return [h("p.row.figures", Object.entries(figures).map(figure)), plot, readout];
 }
 
-// At most six round numbers from 0.
+// Returns at most six round axis ticks from 0 to `end`.
 function ticks(end) {
   const power = 10 ** Math.floor(Math.log10(end / 6));
   const step = [1, 2, 5, 10].map((factor) => factor * power).find((it) => end / it < 6) ?? end;

@@ -1,4 +1,4 @@
-// A job's progress as it happens. When the job's status changes, the page is drawn again.
+// Shows a job's progress live, and redraws the page when the job's status changes.
 
 import { events, repeat } from "../service/live.js";
 import { fill, h } from "../ui/dom.js";
@@ -42,7 +42,7 @@ export function progressSection(record, { signal, reload }) {
       fill(outlet);
       if (name === "progress") advance(data);
       else if (name !== record.status) return reload();
-      else fill(steps); // each connection begins with the status, and then tells every step again
+      else fill(steps); // Each new connection sends the status and then replays every step, so clear the list.
     }
   }
 
@@ -52,7 +52,8 @@ export function progressSection(record, { signal, reload }) {
 
   let connections = 0;
   const showFailure = (error) => fill(outlet, failureBox(error));
-  repeat(signal, () => (connections++ ? 2 : 0), follow, showFailure); // a restart of the service ends the stream
+  // Reconnect after two seconds, because a restart of the service ends the stream.
+  repeat(signal, () => (connections++ ? 2 : 0), follow, showFailure);
   repeat(signal, () => 1, tick, showFailure);
   return section("Progress", h("p.row", current, phase, elapsed), bar, steps, outlet);
 }

@@ -1,4 +1,4 @@
-// The fused layers: charts by precision, and a table to search.
+// Shows an engine's fused layers as charts by precision and as a searchable table.
 
 import { h, svg } from "../ui/dom.js";
 import { NONE, count, counted, plain, shape } from "../ui/format.js";
@@ -50,7 +50,8 @@ export function layerContent(info) {
   return [h("div.pair", byPrecisionChart, typeChart(types)), table];
 }
 
-// Shows where a lowered engine falls back to float. Where layers must share a column, it is split by their shares.
+// Draws the layers' precisions in execution order, which shows where an engine falls back to higher precision. If
+// several layers share a column, the column is divided in proportion to their precisions.
 function orderStrip(layers) {
   const step = Math.ceil(layers.length / STRIP_COLUMNS);
   const outlines = new Map();
@@ -85,7 +86,8 @@ function typeChart(types) {
   return h("div.bars", { role: "group", "aria-label": "Layers by type" }, rows.map(row));
 }
 
-// Metadata is "[ONNX Layer: name]" items, joined by control characters. A name may hold brackets itself.
+// Returns the names of the ONNX nodes in a layer. TensorRT's Metadata is a list of "[ONNX Layer: name]" items, joined
+// by control characters, and a name may itself contain brackets.
 function nodesOf({ Metadata }) {
   const items = Metadata.split(/[\x1e\x1f]|(?<=\])(?=\[ONNX Layer: )/).filter(Boolean);
   return [...new Set(items.map((item) => item.match(/^\[ONNX Layer: (.*)\]$/s)?.[1] ?? item))];
@@ -109,7 +111,8 @@ function particulars({ layer, nodes }) {
   );
 }
 
-// The last piece of an exporter's path is the operator. The particulars have the whole names.
+// Lists a layer's first few nodes by the last segment of their names, which is usually the operator. The layer's
+// details show the full names.
 function nodeList({ nodes }) {
   const more = nodes.length - NODES_SHOWN;
   const ends = nodes.slice(0, NODES_SHOWN).map((node) =>

@@ -1,4 +1,4 @@
-// The build log. It follows a running job, and stays where the reader has scrolled to.
+// Shows the build log. It refreshes while the job runs, and keeps the reader's scroll position.
 
 import { getText } from "../service/api.js";
 import { downloadButton } from "../service/download.js";
@@ -9,8 +9,8 @@ import { failureBox } from "../ui/problem.js";
 import { searchBox, searcher } from "../ui/table.js";
 
 const MOST_MESSAGES = 1000;
-const LONGEST_MESSAGE = 4000; // one message can hold every layer
-const CHARACTERS_A_SECOND = 1e6; // a growing log can only be fetched whole, so a long one is fetched less often
+const LONGEST_MESSAGE = 4000; // A single message can list every layer of the engine.
+const CHARACTERS_A_SECOND = 1e6; // The log can only be fetched whole, so a longer log is polled less often.
 
 export function logView(record, signal) {
   const lines = h("pre.log", { tabindex: 0, role: "group", "aria-label": "Messages" });
@@ -34,7 +34,7 @@ export function logView(record, signal) {
     fill(outlet);
     if (latest === text) return;
     text = latest;
-    const messages = text.split(/\n(?! {4})/).filter(Boolean); // a message's further lines are indented
+    const messages = text.split(/\n(?! {4})/).filter(Boolean); // The continuation lines of a message are indented.
     matching = searcher(messages, (it) => it);
     draw();
   }

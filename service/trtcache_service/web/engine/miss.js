@@ -1,4 +1,4 @@
-// Why a request was not a hit.
+// Shows why a request missed the cache.
 
 import { h } from "../ui/dom.js";
 import { plain } from "../ui/format.js";
@@ -25,7 +25,7 @@ export function differenceTable(differences, wasTitle, nowTitle) {
   return differences.length > 0 && longTable("Differences", columns, differences, { text: JSON.stringify });
 }
 
-// Digests are cut to what the eye can compare.
+// Renders a value, with any digest in it shortened to 12 characters.
 function value(given) {
   const text = plain(given);
   return h("code", { title: text }, text.replace(/\b([0-9a-f]{12})[0-9a-f]{52}\b/g, "$1…"));

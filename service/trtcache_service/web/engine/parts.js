@@ -1,4 +1,4 @@
-// The parts of a model that TensorRT supports only in part, in the order in which they run.
+// Lists the engine parts and ONNX parts of a partitioned model in execution order.
 
 import { downloadButton } from "../service/download.js";
 import { h } from "../ui/dom.js";

@@ -1,4 +1,4 @@
-// What an engine is, and where it loads.
+// Shows an engine's basic facts, including the TensorRT version and GPUs that can load it.
 
 import { h } from "../ui/dom.js";
 import { bytes, duration, hardware, library } from "../ui/format.js";
@@ -27,7 +27,7 @@ export function summarySection(record, info) {
       ? ["Accepted", time(record.created_at)]
       : ["Built", [time(record.created_at), ` in ${duration(record.build_seconds)}`]],
   );
-  // If the info does not come, the section of the layers says why.
+  // A failure to load the engine info is ignored here, because the layers section reports it.
   info?.then(
     ({ trtcache }) => list.append(...builtWith(trtcache).children),
     () => {},

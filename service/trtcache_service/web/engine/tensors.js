@@ -1,11 +1,12 @@
-// An engine's inputs and outputs, with the range that each profile gives.
+// Shows an engine's inputs and outputs, with their shape range in each profile.
 
 import { h } from "../ui/dom.js";
 import { shape } from "../ui/format.js";
 import { typeName } from "../ui/precisions.js";
 import { longTable } from "../ui/table.js";
 
-// `tensors` are the info's. Where there is no info, the profiles still name the dynamic inputs.
+// Returns the table of inputs and outputs. `tensors` comes from the engine info; if it is empty, the table lists the
+// dynamic inputs that the profiles name.
 export function tensorTable(tensors, profiles) {
   const named = tensors.length ? tensors : Object.keys(profiles[0] ?? {}).map((Name) => ({ Name, IOMode: "Input" }));
   const rows = named.flatMap((tensor) => {
@@ -14,7 +15,7 @@ export function tensorTable(tensors, profiles) {
     );
     return ranges.length ? ranges.map((range) => ({ tensor, range })) : { tensor };
   });
-  // The range of an input that is itself a shape holds its values.
+  // For a shape tensor, the range is of its values and not of its shape.
   const bound =
     (name) =>
     ({ tensor, range }) =>

@@ -1,4 +1,4 @@
-// The fields of the files that a request can have.
+// The file inputs of the build form.
 
 import { Problem } from "../service/problem.js";
 import { h } from "../ui/dom.js";
@@ -21,7 +21,7 @@ export function fileFields(onChange) {
     h("input", { type: "file", name, required: name === "model", multiple: name === "external_data" }),
   );
 
-  // A browser has no sure way of its own to take a chosen file back.
+  // Returns a file input with a Clear button, because browsers have no reliable way to deselect a file.
   function row([, label, hint], index) {
     const input = inputs[index];
     const clear = h("button", { type: "button", hidden: true, "aria-label": `Clear ${label.toLowerCase()}` }, "Clear");
@@ -47,7 +47,8 @@ export function fileFields(onChange) {
   };
 }
 
-// A browser does not send a file that was exported again since it was chosen, and reports that as a broken connection.
+// Checks that a chosen file is still readable. A browser refuses to upload a file that changed after it was chosen, and
+// reports this as a network error.
 async function readable(file) {
   try {
     await file.slice(0, 1).arrayBuffer();

@@ -1,4 +1,4 @@
-// The fields of the common options, and the JSON field for all the others.
+// The build form's fields for common options, and a JSON field for all other options.
 
 import { fill, h } from "../ui/dom.js";
 import { hardware, indented, library } from "../ui/format.js";
@@ -17,7 +17,7 @@ const lines = (text) =>
     .map((line) => line.trim())
     .filter(Boolean);
 
-// A field that is left at its default, or that does not apply to the precision, is not sent.
+// Creates the option fields. A field is not sent if it has its default value or does not apply to the precision.
 export function optionFields(targets, onChange) {
   const precision = choice("fp32", "fp16", "bf16", "int8");
   const remainder = choice("fp32", "fp16");
@@ -42,7 +42,7 @@ export function optionFields(targets, onChange) {
   function adapt() {
     for (const it of forInt8) it.hidden = precision.value !== "int8";
     for (const it of [...forLowering, keepFloatField]) it.hidden = !precision.value;
-    minCosine.disabled = !precision.value; // or a bad value that is out of sight would block the form
+    minCosine.disabled = !precision.value; // Otherwise an invalid value in the hidden field would block the form.
   }
 
   function read(modelName) {
@@ -63,7 +63,8 @@ export function optionFields(targets, onChange) {
     return merged({ ...fromFields, ...(Object.keys(named).length && { labels: named }) }, parsed(json.value));
   }
 
-  // The JSON field wins over the rows, so a suggestion must go where the profiles now come from.
+  // Fills in suggested profiles. Profiles in the JSON field override the profile rows, so if the JSON field has any,
+  // the suggestion goes there.
   function useProfiles(profiles) {
     const given = parsed(json.value);
     if ("profiles" in given) {
@@ -88,7 +89,8 @@ export function optionFields(targets, onChange) {
   return { general, profile: profile.element, more, read, useProfiles };
 }
 
-// Classic TensorRT builds for a GPU that is there; TensorRT-RTX for any of its compute capabilities.
+// Creates the target selector. Classic TensorRT builds only for an installed GPU, while TensorRT-RTX builds for any
+// compute capability that it supports.
 function targetChoice(targets) {
   const name = (it) => `${library(it)} on ${it.platform}${it.gpu ? `, ${hardware({ target: it })}` : ""}`;
   const which = select(

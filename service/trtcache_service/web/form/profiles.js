@@ -1,4 +1,4 @@
-// The rows in which one optimization profile is typed.
+// The build form's editor for one optimization profile, with a row for each input.
 
 import { Problem } from "../service/problem.js";
 import { fill, h } from "../ui/dom.js";
@@ -62,7 +62,7 @@ function rangeOf(name, texts) {
   return Object.fromEntries(given.map(([bound, text]) => [bound, dimensions(text, `The ${bound} of "${name}"`)]));
 }
 
-// As trtexec, this page or JSON writes them.
+// Parses a shape that is written as in trtexec (1x3x224), on this page (1×3×224) or in JSON ([1, 3, 224]).
 function dimensions(text, what) {
   if (text.toLowerCase() === "scalar") return [];
   const sizes = text

@@ -1,9 +1,9 @@
-// Requests to the service. Every failure is thrown as a Problem, but for a request that was called off.
+// Sends requests to the service. Every failure is thrown as a Problem, except that of an aborted request.
 
 import { Problem } from "./problem.js";
 import { askForToken, token } from "./token.js";
 
-// The service's links begin at its own root, which may lie under a proxy's prefix.
+// Makes an API path relative to the page, because a reverse proxy may put the service under a path prefix.
 export const relative = (path) => `.${path}`;
 
 export function request(path, { headers, ...options } = {}) {
@@ -22,7 +22,7 @@ export async function getJson(path, signal) {
   return JSON.parse(await getText(path, signal));
 }
 
-// Posts a form and resolves to the JSON answer. Only XMLHttpRequest tells how much has been sent.
+// Posts a form and resolves to the JSON response. It uses XMLHttpRequest because fetch reports no upload progress.
 export function upload(path, form, signal, onProgress) {
   const send = (authorization) =>
     new Promise((resolve, reject) => {
@@ -43,7 +43,7 @@ export function upload(path, form, signal, onProgress) {
   return withToken(send).then(JSON.parse);
 }
 
-// The browser reports a broken connection as a TypeError.
+// Awaits `promise`, and turns a network failure, which browsers report as a TypeError, into a Problem.
 export async function reaching(promise) {
   try {
     return await promise;
@@ -52,7 +52,8 @@ export async function reaching(promise) {
   }
 }
 
-// Asks for a token where there is none, where it is refused, and where its scope is too small.
+// Calls `send` with the Authorization header. If the token is missing, invalid or lacks the scope, it asks the user for
+// a token and retries.
 async function withToken(send) {
   for (;;) {
     const used = token();

@@ -1,4 +1,4 @@
-// Saving a file of the service. A link cannot send a token, so with one the page fetches the file itself.
+// Downloads files from the service. A plain link cannot send a token, so with a token the page fetches the file itself.
 
 import { h } from "../ui/dom.js";
 import { bytes } from "../ui/format.js";
@@ -6,9 +6,9 @@ import { action } from "../ui/widgets.js";
 import { reaching, relative, request } from "./api.js";
 import { token } from "./token.js";
 
-const RELEASE_AFTER_MS = 60_000; // the browser must have begun to save by then
+const RELEASE_AFTER_MS = 60_000; // long enough for the browser to start saving the blob
 
-// `name` is for a file that the service does not name.
+// Returns a download button. `name` is the file name to use if the response gives none.
 export function downloadButton(label, path, name, outlet) {
   return action(label, outlet, async (button) => {
     try {
@@ -20,7 +20,7 @@ export function downloadButton(label, path, name, outlet) {
 }
 
 async function download(path, fallbackName, onProgress) {
-  // With no token the browser fetches the file. Its first byte is enough to show a problem here.
+  // Without a token the browser can download the file itself. Fetch one byte first, to show any error on this page.
   const isProbe = !token();
   const response = await request(path, { cache: "no-store", headers: isProbe ? { Range: "bytes=0-0" } : {} });
   const name = response.headers.get("Content-Disposition")?.match(/filename="([^"]+)"/)?.[1] ?? fallbackName;
@@ -35,7 +35,7 @@ async function download(path, fallbackName, onProgress) {
       stream.enqueue(chunk);
     },
   });
-  // Typed as bytes, or the browser would add .txt to the name.
+  // Use a binary content type, or the browser would add .txt to the file name.
   const headers = { "Content-Type": "application/octet-stream" };
   const url = URL.createObjectURL(await reaching(new Response(response.body.pipeThrough(counter), { headers }).blob()));
   setTimeout(() => URL.revokeObjectURL(url), RELEASE_AFTER_MS);

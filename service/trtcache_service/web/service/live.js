@@ -1,8 +1,8 @@
-// Keeping up with the service: server-sent events, and asking again and again.
+// Live updates from the service, by server-sent events and by polling.
 
 import { reaching, request } from "./api.js";
 
-// Yields [name, data]. EventSource cannot send a token.
+// Yields [name, data] for each server-sent event. It uses fetch because EventSource cannot send a token.
 export async function* events(path, signal) {
   const response = await request(path, { signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -13,14 +13,14 @@ export async function* events(path, signal) {
     const blocks = (rest + value).split("\n\n");
     rest = blocks.pop();
     for (const block of blocks) {
-      const event = block.match(/^event: (\w+)\ndata: (.*)$/s); // anything else keeps the connection alive
+      const event = block.match(/^event: (\w+)\ndata: (.*)$/s); // Other blocks are keep-alive messages.
       if (event) yield [event[1], JSON.parse(event[2])];
     }
   }
 }
 
-// Runs `work` after each pause of `seconds()`, while the tab is in view, until the signal ends it.
-// It goes on after a failure that may pass, such as a restart of the service.
+// Runs `work` every `seconds()` seconds while the tab is visible, until `signal` aborts. It continues after a temporary
+// failure, such as a restart of the service.
 export async function repeat(signal, seconds, work, onFailure) {
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, seconds() * 1000));

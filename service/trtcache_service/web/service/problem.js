@@ -1,4 +1,4 @@
-// A failure in the form of the service's problems: a `code`, a `detail`, and whatever else it has.
+// An error in the service's problem format. `members` holds its `code`, its `detail` and any other fields.
 
 export class Problem extends Error {
   constructor(members) {
@@ -6,13 +6,13 @@ export class Problem extends Error {
     this.members = members;
   }
 
-  // The body may also be a proxy's own error page.
+  // Makes a Problem from an error response, whose body may be a proxy's error page instead of the service's JSON.
   static ofAnswer(status, body) {
     try {
       const members = JSON.parse(body);
       if (typeof members.code === "string" && typeof members.detail === "string") return new Problem(members);
     } catch {
-      // not JSON: described below
+      // The body is not JSON, so fall through to the generic message.
     }
     const detail = `The answer has the status ${status}, and is not one of trtcache's: ${body.slice(0, 300)}`;
     return new Problem({ status, code: `http_${status}`, detail, retryable: status >= 500 });

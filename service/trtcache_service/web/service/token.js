@@ -1,8 +1,9 @@
-// The bearer token. It lasts as long as the tab, and goes only into the Authorization header.
+// Stores the bearer token for the life of the browser tab. It is sent only in the Authorization header.
 
 import { h } from "../ui/dom.js";
 
-const NAME = `trtcache token ${location.pathname}`; // several services can share an origin
+// The path is part of the name, because several services can share an origin.
+const NAME = `trtcache token ${location.pathname}`;
 let asking = null;
 
 export const token = () => sessionStorage.getItem(NAME);
@@ -11,14 +12,14 @@ export function forgetToken() {
   sessionStorage.removeItem(NAME);
 }
 
-// Resolves to whether one was given. Requests that are refused together share one dialog.
+// Asks the user for a token, and resolves to whether one was entered. Concurrent requests share one dialog.
 export function askForToken(reason) {
   asking ??= ask(reason).finally(() => (asking = null));
   return asking;
 }
 
 function ask(reason) {
-  // A header can hold only visible ASCII.
+  // An HTTP header can hold only visible ASCII characters.
   const input = h("input", { type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*" });
   const cancel = h("button", { type: "button", onclick: () => dialog.close() }, "Cancel");
   const form = h(

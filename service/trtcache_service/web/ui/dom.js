@@ -1,6 +1,7 @@
-// Making elements. A string only ever becomes a text node or an attribute's value, never markup.
+// Helpers that create DOM elements. Strings become text nodes or attribute values, and are never parsed as HTML.
 
-// h("a.button", {href, onclick}, "text", child, [children]). Null, undefined and false are left out.
+// Creates an element, as in h("a.button", {href, onclick}, "text", child, [children]). Null, undefined and false are
+// skipped.
 export function h(selector, ...content) {
   const [tag, ...classes] = selector.split(".");
   return make(document.createElement(tag), classes, content);
@@ -27,7 +28,7 @@ function make(element, classes, content) {
     if (!isPresent(value)) continue;
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (name === "style")
-      Object.assign(element.style, value); // the policy forbids the attribute
+      Object.assign(element.style, value); // The Content Security Policy forbids style attributes.
     else element.setAttribute(name, value === true ? "" : value);
   }
   return fill(element, content);

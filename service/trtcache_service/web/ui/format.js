@@ -1,4 +1,4 @@
-// Numbers, times and targets as text.
+// Formats numbers, times and targets as text.
 
 export const NONE = "–";
 
@@ -25,7 +25,7 @@ export function duration(seconds) {
   return `${count(Math.floor(minutes / 60))} h ${minutes % 60} min`;
 }
 
-// Never rounds to all or nothing what is not.
+// Formats a fraction as a percentage. It shows 0% only for exactly 0, and never rounds up to 100%.
 export function percent(share) {
   if (share == null) return NONE;
   if (share > 0 && share < 0.001) return `${number(share * 100, 2)}%`;
@@ -39,7 +39,7 @@ export function number(value, digits = 4) {
   return isExtreme ? rounded.toExponential() : String(rounded);
 }
 
-// Cut off, not rounded, so that a cosine under its limit never reads as the limit.
+// Formats a cosine similarity. It truncates, so that a value just under the limit is never shown as equal to it.
 export const cosine = (value) => (value == null ? NONE : value.toFixed(12).slice(0, -7));
 
 export function shape(dimensions) {
@@ -57,7 +57,7 @@ export function library({ backend, version }) {
   return `${backend === "tensorrt-rtx" ? "TensorRT-RTX" : "TensorRT"} ${version}`;
 }
 
-// For a record, or an engine of an alias.
+// Describes the GPUs that an engine runs on. It takes an engine record or one of an alias's engines.
 export function hardware({ target, min_compute_capability: lowest }) {
   const named = (capability) => `sm_${capability.replace(".", "")}`;
   const capabilities = target.compute_capability.map(named).join(" ");
@@ -70,13 +70,13 @@ export function precisionOf(record) {
   return [record.precision, remainder].filter(Boolean).join("+").toUpperCase();
 }
 
-// A value of any JSON type, as in a key or a problem.
+// Formats any JSON value as text, without quotes around a string.
 export function plain(value) {
   if (value == null) return NONE;
   return typeof value === "string" ? value : JSON.stringify(value);
 }
 
-// As JSON.stringify with an indent, but a list of numbers or strings stays on one line.
+// Formats JSON with indentation, but keeps a list of numbers or strings on one line.
 export function indented(value, margin = "") {
   const isFlat = (it) => it === null || typeof it !== "object";
   if (isFlat(value)) return JSON.stringify(value);

@@ -1,9 +1,9 @@
-// TensorRT's type names as engineers say them, and bars that are split by precision.
+// Maps TensorRT's type names to the usual ones (Half is FP16), and draws bars that are divided by precision.
 
 import { h } from "./dom.js";
 import { count, percent } from "./format.js";
 
-// The same order as the service's, for `layers_by_precision`.
+// This order must match the order that the service uses for `layers_by_precision`.
 const NARROWEST_FIRST = new Map([
   ["Int8", "INT8"],
   ["FP8", "FP8"],
@@ -16,14 +16,15 @@ const ORDER = [...NARROWEST_FIRST.values()];
 export const typeName = (type = "None") => NARROWEST_FIRST.get(type) ?? (type === "None" ? "none" : type.toUpperCase());
 export const precisionTag = (name) => h("span.precision", { "data-precision": name }, name);
 
-// An older info states no precision for its layers, and counts each under the narrowest type that it reads or writes.
+// Returns a layer's precision. Engine info from older releases does not state it, so it is then the narrowest type
+// among the layer's inputs, or among its outputs if it has no inputs.
 export function layerPrecision({ Inputs, Outputs }, stated) {
   if (stated) return typeName(stated);
   const types = (Inputs.length ? Inputs : Outputs).map((tensor) => tensor.Datatype);
   return typeName([...NARROWEST_FIRST.keys()].find((type) => types.includes(type)) ?? types[0]);
 }
 
-// Pairs of a precision and how often it occurs, narrowest first.
+// Counts precision names, and returns [name, count] pairs with the narrowest precision first.
 export function tally(names) {
   const counts = new Map();
   for (const name of names) counts.set(name, (counts.get(name) ?? 0) + 1);
@@ -37,7 +38,7 @@ export function ordered(pairs) {
 
 export const total = (pairs) => pairs.reduce((sum, [, layers]) => sum + layers, 0);
 
-// The bar fills its place where the counts add up to `full`.
+// Draws [precision, count] pairs as a stacked bar, which has full width if the counts add up to `full`.
 export function stackedBar(pairs, full = total(pairs)) {
   const text = ([name, layers]) => `${count(layers)} ${name}`;
   const piece = (pair) => h("span", { "data-precision": pair[0], title: text(pair), style: { flexGrow: pair[1] } });

@@ -1,4 +1,4 @@
-// Showing a problem as the service gave it.
+// Renders the service's errors.
 
 import { Problem } from "../service/problem.js";
 import { h } from "./dom.js";
@@ -22,7 +22,7 @@ export function problemBox(problem, ...offers) {
   );
 }
 
-// For whatever was thrown. A request that was called off is no failure.
+// Returns an error box for any thrown value, or null for an aborted request.
 export function failureBox(error) {
   if (error instanceof Problem) return problemBox(error.members);
   if (error.name === "AbortError") return null;

@@ -1,4 +1,4 @@
-// Tables. A column is {title, cell(row), kind}; `kind` is a class such as "number", "name" or "wide-only".
+// Renders tables. A column is {title, cell(row), kind}, where `kind` is a CSS class such as "number" or "wide-only".
 
 import { fill, h } from "./dom.js";
 import { count } from "./format.js";
@@ -17,7 +17,7 @@ export function table(label, columns, rows) {
 export function frame(label, columns, body) {
   const heads = columns.map(({ title, kind }) => h("th", { scope: "col", class: kind }, title));
   const box = h("div.scroll", h("table", { "aria-label": label }, h("thead", h("tr", heads)), body));
-  // A table that is wider than its place must take the focus, to be scrolled by keyboard.
+  // A table that overflows its container must be focusable, so that it can be scrolled by keyboard.
   const adapt = () =>
     box.scrollWidth > box.clientWidth ? box.setAttribute("tabindex", 0) : box.removeAttribute("tabindex");
   new ResizeObserver(adapt).observe(box);
@@ -31,8 +31,8 @@ export function tableRow(columns, row) {
   );
 }
 
-// Holds any number of rows, and draws a page of them. `text(row)` is what the search looks in.
-// The result's `narrow(test)` applies a further filter, which `controls` can offer.
+// Returns a paginated, searchable table. `text(row)` gives the text to search in. `controls` are extra elements, which
+// can filter the rows further by calling the result's `narrow(test)`.
 export function longTable(label, columns, rows, { text, controls, pageSize = 15 }) {
   const body = h("tbody");
   const position = h("span.muted", { role: "status" });
@@ -74,7 +74,7 @@ export function searchBox(label, oninput, placeholder = label) {
   return h("input", { type: "search", "aria-label": label, placeholder, spellcheck: "false", oninput });
 }
 
-// A function from a query to the rows that hold every word of it, in any letter case.
+// Returns a search function, which gives the rows that contain every word of a query, ignoring case.
 export function searcher(rows, text) {
   let texts;
   return (query) => {

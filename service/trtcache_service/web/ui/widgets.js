@@ -1,4 +1,4 @@
-// Small pieces that several views share.
+// Small components that several views share.
 
 import { fill, h } from "./dom.js";
 import { moment, percent, precisionOf, shortKey } from "./format.js";
@@ -16,7 +16,7 @@ export const keyLink = (key) => h("a.key", { href: `#/engines/${key}`, title: ke
 export const listLink = (filters) => `#/?${new URLSearchParams(filters)}`;
 export const time = (text) => h("time", { datetime: text, title: text }, moment(text));
 
-// Pairs of a name and a value. A pair that is absent, or has no value, is left out.
+// Renders [name, value] pairs as a definition list, and skips pairs that are missing or have no value.
 export function facts(...pairs) {
   const present = pairs.filter((pair) => pair && pair[1] != null && pair[1] !== false);
   return h(
@@ -25,7 +25,7 @@ export function facts(...pairs) {
   );
 }
 
-// Pairs of a value and its text.
+// Returns a <select> element. `choices` are [value, text] pairs.
 export function select(attributes, choices, chosen = "") {
   const option = ([value, text]) => h("option", { value, selected: value === chosen }, text);
   return h("select", attributes, choices.map(option));
@@ -40,7 +40,7 @@ export function precisionBadge(record) {
   return h("span.precision", { "data-precision": record.precision.toUpperCase() }, precisionOf(record));
 }
 
-// Each leads to the engines that have it. `model` is shown as the engine's name.
+// Renders labels as links to the engines with the same label. `model` is skipped, as it is shown as the engine's name.
 export function labelChips(labels) {
   const chip = (label) => h("a.chip", { href: listLink({ label }), title: label }, label);
   return Object.entries(labels)
@@ -48,7 +48,7 @@ export function labelChips(labels) {
     .map(([name, value]) => chip(`${name}=${value}`));
 }
 
-// A long warning goes on to list names. It is folded where they begin.
+// Renders warnings. A long warning usually ends in a list of names, so it is collapsed from its first colon on.
 export function warningsBox(warnings) {
   function item(text) {
     const lead = text.length > LONGEST_WARNING && text.match(/^.{20,200}?(?=: )|^.{160}/s)[0];
@@ -57,7 +57,7 @@ export function warningsBox(warnings) {
   return warnings.length > 0 && h("ul.box.warning", { "aria-label": "Warnings" }, warnings.map(item));
 }
 
-// Stands in for content that is on its way, and shows the problem if it does not come.
+// Returns a placeholder that is filled with the promise's result, or with its error.
 export function later(promise) {
   const place = h("div.stack", note("Loading…"));
   promise.then(
@@ -67,14 +67,15 @@ export function later(promise) {
   return place;
 }
 
-// Makes its content only when it is first opened.
+// Returns a <details> element whose content is created when it is first opened.
 export function disclosure(summary, content) {
   const details = h("details", h("summary", summary));
   details.addEventListener("toggle", () => details.append(content()), { once: true });
   return details;
 }
 
-// A button that ignores presses while its work runs, and shows a failure in `outlet`. It keeps the focus meanwhile.
+// Returns a button that runs `work` and shows any error in `outlet`. While `work` runs, the button ignores clicks but
+// keeps the keyboard focus.
 export function action(label, outlet, work) {
   const button = h("button", { type: "button" }, label);
   button.addEventListener("click", async () => {

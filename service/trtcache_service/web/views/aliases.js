@@ -1,4 +1,4 @@
-// Aliases: what each names now, and what it named before.
+// The aliases page, which shows the engines that each alias points to now and its history.
 
 import { getJson, request } from "../service/api.js";
 import { h } from "../ui/dom.js";
@@ -8,7 +8,7 @@ import { action, disclosure, keyLink, later, note, time } from "../ui/widgets.js
 
 export const aliasPath = (name) => `/aliases/${encodeURIComponent(name)}`;
 
-// So that a change fails if somebody else has moved the alias since it was shown.
+// Returns the header that makes an update fail if someone else has changed the alias since it was loaded.
 export const ifUnchanged = (alias) => ({ "If-Match": `"${alias.revision}"` });
 
 export function aliasChips(aliases, key) {

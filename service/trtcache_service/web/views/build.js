@@ -1,4 +1,4 @@
-// The form that uploads a model and asks for its engine.
+// The build page, with the form that uploads a model and requests its engine.
 
 import { missSection } from "../engine/miss.js";
 import { fileFields } from "../form/files.js";
@@ -10,7 +10,8 @@ import { failureBox, problemBox } from "../ui/problem.js";
 import { action, keyLink, section, warningsBox } from "../ui/widgets.js";
 import { showPosted } from "./engine.js";
 
-let form = null; // kept, so that files and options are still there for the next variant, and an upload goes on
+// The form is kept between visits, so that its files and options stay filled in and an upload continues.
+let form = null;
 
 export async function buildView({ signal }) {
   form ??= buildForm((await getJson("/targets", signal)).items);
@@ -42,7 +43,7 @@ function buildForm(targets) {
     for (const button of buttons) button.ariaDisabled = "true";
     try {
       const record = await send(await files.body(options.read(files.modelName())), isDryRun, outlet);
-      const follows = !isDryRun && element.isConnected; // whoever has gone elsewhere meanwhile stays there
+      const follows = !isDryRun && element.isConnected; // Do not navigate if the user left this page during the upload.
       fill(outlet, !follows && outcome(record));
       if (follows) showPosted(record);
     } catch (error) {

@@ -1,4 +1,4 @@
-// Two engines side by side.
+// The page that compares two engines side by side.
 
 import { differenceTable } from "../engine/miss.js";
 import { getJson } from "../service/api.js";

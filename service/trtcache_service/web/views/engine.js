@@ -1,4 +1,4 @@
-// All about one engine, or the job that is to make it.
+// The detail page of one engine, or of the job that is building it.
 
 import { accuracySection, keptFloatSection } from "../engine/accuracy.js";
 import { actions } from "../engine/actions.js";
@@ -28,7 +28,8 @@ import { aliasChips } from "./aliases.js";
 
 let posted = null;
 
-// Goes to the engine that a POST answered with. Only that answer tells of a hit, and of the request's own warnings.
+// Opens the page of the engine that a build request returned. The response is kept, because only it says whether the
+// request was a cache hit and has the request's own warnings.
 export function showPosted(record) {
   posted = record;
   location.hash = `#/engines/${record.key}`;
@@ -85,7 +86,7 @@ export async function engineView(page, key) {
   );
 }
 
-// Two abreast, of those that this engine has.
+// Lays out the sections that are present in two columns.
 function pairs(...sections) {
   const present = sections.filter(Boolean);
   return [0, 2].map((first) => h("div.pair", present.slice(first, first + 2)));

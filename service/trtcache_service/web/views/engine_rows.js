@@ -1,4 +1,4 @@
-// The table of engines. It is brought up to date row by row, so that focus and selected text stay.
+// The table of engines. It is updated row by row, so that keyboard focus and selected text survive a refresh.
 
 import { fill, h } from "../ui/dom.js";
 import { NONE, bytes, cosine, counted, duration, hardware, library, modelName, shortKey } from "../ui/format.js";
@@ -6,7 +6,7 @@ import { frame, tableRow } from "../ui/table.js";
 import { labelChips, precisionBadge, statusBadge, time } from "../ui/widgets.js";
 import { aliasChips } from "./aliases.js";
 
-const chosen = new Set(); // for comparing; it outlasts a change of page or filter
+const chosen = new Set(); // The keys selected for comparison. They are kept when the page or the filter changes.
 
 export function engineTable() {
   const body = h("tbody");
@@ -22,7 +22,7 @@ export function engineTable() {
     { title: "Build", cell: ({ record }) => duration(record.build_seconds), kind: "number wide-only" },
     { title: "Created", cell: ({ record }) => time(record.created_at), kind: "number wide-only" },
   ];
-  let drawn = new Map(); // by the JSON of what a row shows
+  let drawn = new Map(); // The rendered rows, keyed by the JSON of their data.
 
   function checkbox({ key }) {
     const onchange = ({ target: box }) => {

@@ -1,4 +1,4 @@
-// The first page: the cache's figures, and its engines with search and filters.
+// The home page, which shows cache statistics and a searchable list of engines.
 
 import { getJson } from "../service/api.js";
 import { repeat } from "../service/live.js";
@@ -15,7 +15,8 @@ const TYPING_PAUSE_MS = 200;
 const STATUSES = ["ready", "building", "queued", "failed", "cancelled", "absent"];
 const PRECISIONS = ["fp32", "fp16", "bf16", "int8", "fp8", "int4", "fp4"];
 
-const newerCursors = new Map(); // cursors lead only to older pages, so the way back is remembered
+// The API's cursors lead only to older pages, so this remembers the cursor of each page's newer neighbour.
+const newerCursors = new Map();
 
 export async function enginesView({ signal, query }) {
   const tiles = h("div.tiles");
@@ -33,7 +34,7 @@ export async function enginesView({ signal, query }) {
   let loading = new AbortController();
 
   async function load() {
-    loading.abort(); // a slow answer must not replace a later one
+    loading.abort(); // Abort the previous request, so that its late response cannot replace a newer one.
     loading = new AbortController();
     const paths = [
       `/engines?${new URLSearchParams({ limit: PAGE_SIZE, ...Object.fromEntries(query) })}`,

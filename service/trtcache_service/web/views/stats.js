@@ -1,4 +1,4 @@
-// What the cache has saved, and how full it is.
+// The tiles that show how much build time the cache has saved and how full it is.
 
 import { h } from "../ui/dom.js";
 import { bytes, count, counted, duration, percent } from "../ui/format.js";

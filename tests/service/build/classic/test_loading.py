@@ -15,7 +15,7 @@ def budget_mib(server, record):
     return int(re.findall(r"keeps (\d+) MiB of weights", server.get(record, "log").text)[-1])
 
 
-# The stand-in's engine needs 8 GiB besides its weights. TensorRT's own budgets would wrap to -1 GiB and to 0.
+# The test double's engine needs 8 GiB besides its weights. TensorRT's own budgets would wrap to -1 GiB and to 0.
 @pytest.mark.parametrize(("free_gib", "expected_mib"), [(23, 11520), (12, 3072), (7, 0)])
 def test_streamed_weights_get_most_of_the_memory_that_is_free(classic, machine, free_gib, expected_mib):
     machine.become(gpus=[L4 | {"free_gib": free_gib}])

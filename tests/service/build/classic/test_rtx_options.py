@@ -44,7 +44,7 @@ def test_a_format_that_cannot_be_had_is_refused(server, builder, message):
 
 
 def test_with_a_gpu_an_rtx_engine_must_load_unless_it_is_for_another(machine, tmp_path):
-    """The GPU is a stand-in's, so the real TensorRT-RTX finds no driver."""
+    """The GPU is a test double's, so the real TensorRT-RTX finds no driver."""
     machine.become(gpus=[H100, L4], driver=13040)
     with Server(tmp_path, "--backend", "tensorrt-rtx", **machine.environment) as server:
         assert "The new engine does not load" in problem(server.post(models.dense()), 422, "build_failed")

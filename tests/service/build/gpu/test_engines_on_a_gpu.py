@@ -1,4 +1,4 @@
-"""What needs a GPU. `pytest -m gpu` runs these on the real one; a plain run has them on the stand-ins.
+"""What needs a GPU. `pytest -m gpu` runs these on the real one; a plain run has them on the test doubles.
 
 They assume nothing about the GPU's model or TensorRT's version, and skip what this pair cannot do.
 """
@@ -14,9 +14,9 @@ from trtcache.capabilities import Feature
 from trtcache.target import AvailableTarget
 
 
-@pytest.fixture(scope="module", params=[pytest.param("real", marks=pytest.mark.gpu), "stand-in"])
+@pytest.fixture(scope="module", params=[pytest.param("real", marks=pytest.mark.gpu), "test-double"])
 def environment(request, tmp_path_factory):
-    own = Machine(tmp_path_factory.mktemp("machine")).environment if request.param == "stand-in" else {}
+    own = Machine(tmp_path_factory.mktemp("machine")).environment if request.param == "test-double" else {}
     return own | {"TRTCACHE_BACKEND": "tensorrt", "TRTCACHE_GPUS": "0"}
 
 

@@ -19,7 +19,7 @@ from trtcache_service.build.model.normalise import normalised
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.build_check import CheckOptions
 from trtcache_service.build.partition.split import split
-from trtcache_service.build.partition.support import Support
+from trtcache_service.build.partition.support import SupportChecker
 from trtcache_service.build.tensorrt.trial_process import TrialSetup
 from trtcache_service.build.tensorrt.trials import Trials
 
@@ -58,7 +58,7 @@ def loaded(proto, folder):
 @contextmanager
 def support_of(model, folder, **options):
     with closing(Trials(TrialSetup(TARGET, folder))) as trials:
-        yield Support(trials, model, CheckOptions(TARGET, folder, **options))
+        yield SupportChecker(trials, model, CheckOptions(TARGET, folder, **options))
 
 
 def analysed(proto, folder, **options):

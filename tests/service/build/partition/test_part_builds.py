@@ -19,7 +19,7 @@ from trtcache.keys.profiles import normalise_profiles
 from trtcache.options import Options
 from trtcache_calibration.data.datasets import Dataset
 from trtcache_calibration.tables.text import parse_table
-from trtcache_service.build.partition.part_requests import Whole, part_requests
+from trtcache_service.build.partition.part_requests import UnsplitModel, part_requests
 
 TEXT = """(float[n,32] x) => (float[n,32] y, float[n,1] z) {
     a = MatMul(x, w1)  b = Tanh(a)  "/block/c:0" = Reshape(b, cubes)  d = Det("/block/c:0")  m = ReduceMax(x)
@@ -40,7 +40,7 @@ def _requests(proto, folder, options, data=None, **members):
     if data is not None:
         (folder / "data").write_bytes(models.as_bytes(data))
         members["calibration_data"] = Dataset(folder / "data", inputs, options.calibration.batch_size)
-    return parts, part_requests(Whole(model, folder, options, **members), parts)
+    return parts, part_requests(UnsplitModel(model, folder, options, **members), parts)
 
 
 def _build(request, server):

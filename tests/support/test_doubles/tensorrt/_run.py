@@ -166,7 +166,9 @@ class ICudaEngine(Strict):
             log_error(self._logger, "ICudaEngine::setWeightStreamingBudgetV2: Error Code 3: API Usage Error")
         else:
             self._budget = min(budget, self.streamable_weights_size)
-            self._logger.log(self._logger.INFO, f"The stand-in keeps {self._budget >> 20} MiB of weights on the GPU.")
+            self._logger.log(
+                self._logger.INFO, f"The test double keeps {self._budget >> 20} MiB of weights on the GPU."
+            )
 
     @property
     def device_memory_size_v2(self):

@@ -13,19 +13,20 @@ from trtcache_service.build.partition.cutting import Cut, Cutter
 from trtcache_service.build.partition.ranges import fact_at
 from trtcache_service.build.partition.stages import BOUNDARY_TYPES
 
-_MADE_UP_SIZE = 64  # large enough for the strides and windows of most models
-_MOST_SHAPE_VALUES = 64  # TensorRT's limit on the volume of a shape tensor
+_GUESSED_SIZE = 64  # large enough for the strides and windows of most models
+_MAX_SHAPE_VALUES = 64  # TensorRT's limit on the volume of a shape tensor
 
 
 @dataclass(frozen=True)
-class Piece:
+class TrialModel:
     """A few nodes of a model, as a standalone model with static shapes for a trial build."""
+
     cut: Cut
     proto: onnx.ModelProto
     inputs: dict[str, Fact]  # Every input has a static shape, and also values if it could be a shape tensor.
     # True if some sizes or values were guessed, in which case the guess may be what makes a build fail.
-    is_made_up: bool
-    has_own_sizes: bool  # True if the model itself fixes every input size, so that no profile can change them.
+    has_guessed_sizes: bool
+    has_static_sizes: bool  # True if the model itself fixes every input size, so that no profile can change them.
 
     @property
     def profile(self) -> Profile:
@@ -34,7 +35,7 @@ class Piece:
         return {name: ShapeRange.model_construct(min=it, opt=it, max=it) for name, it in values.items()}
 
 
-class Pieces:
+class TrialModels:
     """Makes the trial models of one model, with dynamic axes fixed at the profile's opt sizes.
 
     Without a profile the sizes are guessed. Guessed sizes are used only for trials, never for a real engine.
@@ -44,20 +45,20 @@ class Pieces:
         self._cutter = cutter
         self._open_facts = open_facts
         given = {}
-        self._is_made_up = False
+        self._has_guessed_sizes = False
         for value, fact in inference.inputs.items():
             if value.name in profile:
                 given[value] = fact_at(fact, profile[value.name].optimum)
             elif fact.shape is not None and fact.volume is None:
-                given[value], self._is_made_up = _with_sizes(fact), True
+                given[value], self._has_guessed_sizes = _with_sizes(fact), True
         # Keep the failures of the inference with dynamic axes, because `ShapeRanges` reads them later.
         failures = inference.failures
         self.facts = inference.run(given) if given else open_facts
         inference.failures = failures
 
-    def piece(
+    def extract(
         self, nodes: Iterable[ir.Node], context: Collection[ir.Node], copied: Collection[ir.Node]
-    ) -> Piece | None:
+    ) -> TrialModel | None:
         """Returns a trial model of `nodes` and the `copied` nodes that they need, or None if an input type or rank is
         unknown.
 
@@ -72,13 +73,13 @@ class Pieces:
                 if source is not None and source not in chosen and is_needed:
                     chosen.add(source)
                     pending.append(source)
-        cut = self._cutter.with_loose_ends(self._cutter.gather(chosen))
+        cut = self._cutter.with_unused_as_outputs(self._cutter.gather(chosen))
         known = {value: self._fact(value) for value in cut.inputs}
         if not cut.outputs or any(fact.dtype is None or fact.shape is None for fact in known.values()):
             return None
         inputs = {value: _with_values(_with_sizes(fact)) for value, fact in known.items()}
-        is_made_up = any(
-            inputs[value] != fact or (self._is_made_up and fact != self._open_facts.get(value))
+        has_guessed_sizes = any(
+            inputs[value] != fact or (self._has_guessed_sizes and fact != self._open_facts.get(value))
             for value, fact in known.items()
         )
         outputs = {value: Fact(self._fact(value).dtype) for value in cut.outputs}
@@ -88,8 +89,8 @@ class Pieces:
             value.name or "": fact if _may_be_shape(fact) else fact._replace(data=None)
             for value, fact in inputs.items()
         }
-        has_own_sizes = all(fact == self._open_facts.get(value) for value, fact in inputs.items())
-        return Piece(cut, proto, for_trial, is_made_up, has_own_sizes)
+        has_static_sizes = all(fact == self._open_facts.get(value) for value, fact in inputs.items())
+        return TrialModel(cut, proto, for_trial, has_guessed_sizes, has_static_sizes)
 
     def _fact(self, value: ir.Value) -> Fact:
         """Returns a tensor's type and shape at the trial sizes, or with dynamic axes if inference failed at those
@@ -106,9 +107,9 @@ class Pieces:
 def _with_sizes(fact: Fact) -> Fact:
     """Fills in guessed sizes for a tensor's dynamic axes. The first of several axes is taken as a batch of 1."""
     shape = fact.shape or ()
-    made_up = [1 if axis == 0 and len(shape) > 1 else _MADE_UP_SIZE for axis in range(len(shape))]
+    guessed = [1 if axis == 0 and len(shape) > 1 else _GUESSED_SIZE for axis in range(len(shape))]
     return fact._replace(
-        shape=tuple(it if isinstance(it, int) else other for it, other in zip(shape, made_up, strict=True))
+        shape=tuple(it if isinstance(it, int) else other for it, other in zip(shape, guessed, strict=True))
     )
 
 
@@ -117,4 +118,4 @@ def _with_values(fact: Fact) -> Fact:
 
 
 def _may_be_shape(fact: Fact) -> bool:
-    return fact.dtype in SIZE_TYPES and len(fact.shape or ()) <= 1 and 0 < (fact.volume or 0) <= _MOST_SHAPE_VALUES
+    return fact.dtype in SIZE_TYPES and len(fact.shape or ()) <= 1 and 0 < (fact.volume or 0) <= _MAX_SHAPE_VALUES

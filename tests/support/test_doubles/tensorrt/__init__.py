@@ -1,4 +1,4 @@
-"""A stand-in for classic TensorRT, of the version that STANDIN_MACHINE names.
+"""A test double for classic TensorRT, of the version that TEST_DOUBLE_MACHINE names.
 
 It has only the names that NVIDIA's bindings of that version have (api.json). TensorRT-RTX really parses and builds
 each network; the "engine" is that build's description and the model, which ONNX Runtime then runs.

@@ -1,4 +1,4 @@
-"""The probe's child process. It checks and loads one plugin, and writes what it learns as lines of JSON."""
+"""The child process of a plugin probe. It checks and loads one plugin, and reports the results as JSON lines."""
 
 import ctypes
 import importlib
@@ -20,7 +20,7 @@ from trtcache_service.build.plugins.registering import already_registered, regis
 
 
 def main(request: dict[str, Any], answers: int) -> None:
-    def tell(**facts: Any) -> None:
+    def report(**facts: Any) -> None:
         os.write(answers, json.dumps(facts).encode() + b"\n")
 
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -29,29 +29,30 @@ def main(request: dict[str, Any], answers: int) -> None:
     release = Release.of_module(trt)
     library = loaded_path(release.library_name)
     prepare_for_plugins(trt)
-    tell(major=release.major, library=library and str(library))
+    report(major=release.major, library=library and str(library))
 
     folder, files = Path(request["folder"]), [PluginFile(**file) for file in request["files"]]
     built_in = registered(trt)
-    for creator in trt.get_plugin_registry().all_creators or []:  # or a plugin's namesake would lose in silence
+    # Empty the registry first, or TensorRT would silently ignore a plugin that has a built-in plugin's name.
+    for creator in trt.get_plugin_registry().all_creators or []:
         trt.get_plugin_registry().deregister_creator(creator)
     try:
         for file in files:
             if file.style != "python":
-                tell(name=file.name, dependencies=check_links(folder / file.name, release))
+                report(name=file.name, dependencies=check_links(folder / file.name, release))
         for file in files:
-            tell(loading=file.name)
-            signal.alarm(request["seconds"])  # this ends a hang even if the parent has been killed
+            report(loading=file.name)
+            signal.alarm(request["seconds"])  # The alarm ends a hang even if the parent has been killed.
             operators, _ = register(trt, folder, file)
             if taken := sorted(built_in.intersection(operators)):
                 raise already_registered(file.name, taken[0])
             if file.for_onnxruntime:
                 _register_with_onnxruntime(folder / file.name)
-            tell(name=file.name, operators=list(map(asdict, operators)))
+            report(name=file.name, operators=list(map(asdict, operators)))
     except PluginError as error:
-        tell(fault=error.detail)
+        report(fault=error.detail)
     else:
-        tell(done=True)
+        report(done=True)
 
 
 def _register_with_onnxruntime(path: Path) -> None:
@@ -60,7 +61,7 @@ def _register_with_onnxruntime(path: Path) -> None:
 
     try:
         onnxruntime.SessionOptions().register_custom_ops_library(str(path))
-    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+    except Exception as error:  # ONNX Runtime's exceptions have no more specific base class.
         raise PluginError(
             f"ONNX Runtime refuses {path.name!r}: {error!s:.500}. Compile it for {onnxruntime.__version__} or older."
         ) from error
@@ -69,4 +70,4 @@ def _register_with_onnxruntime(path: Path) -> None:
 if __name__ == "__main__":
     main(json.loads(sys.argv[1]), int(sys.argv[2]))
     ctypes.CDLL(None).fflush(None)
-    os._exit(0)  # a plugin's destructors may run after TensorRT's, and crash
+    os._exit(0)  # Skip destructors, because a plugin's may run after TensorRT's and crash.

@@ -1,4 +1,4 @@
-"""A stand-in for pycuda.driver, with the GPUs of the machine that STANDIN_MACHINE describes.
+"""A test double for pycuda.driver, with the GPUs of the machine that TEST_DOUBLE_MACHINE describes.
 
 Device memory is host memory that only `view` reaches, so a host address, a freed buffer or an overrun is an error.
 """
@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-MACHINE = json.loads(Path(os.environ["STANDIN_MACHINE"]).read_text())
+MACHINE = json.loads(Path(os.environ["TEST_DOUBLE_MACHINE"]).read_text())
 if MACHINE["fault"] == "no driver":
     raise ImportError("libcuda.so.1: cannot open shared object file: No such file or directory")
 
@@ -145,7 +145,7 @@ def mem_alloc(size):
 
 
 def view(address, size):
-    """Not pycuda's: how the stand-in for TensorRT reaches device memory."""
+    """Not pycuda's: how the test double for TensorRT reaches device memory."""
     if (allocation := _allocations.get(int(address))) is None or size > len(allocation._bytes):
         raise LogicError("an illegal memory access was encountered")
     return allocation._bytes[:size]

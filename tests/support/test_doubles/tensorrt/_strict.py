@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-MACHINE = json.loads(Path(os.environ["STANDIN_MACHINE"]).read_text())
+MACHINE = json.loads(Path(os.environ["TEST_DOUBLE_MACHINE"]).read_text())
 VERSION = tuple(map(int, MACHINE["version"].split(".")))
 FAULT = MACHINE["fault"]
 
