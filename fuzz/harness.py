@@ -22,6 +22,7 @@ def instrumented(*packages):
 
 
 def fuzz(target, seeds, *, words=(), mutator=None):
+    """Runs `target` under libFuzzer. `seeds` is the initial corpus, and `words` is the mutation dictionary."""
     corpus = SCRATCH / "seeds"
     corpus.mkdir()
     for number, seed in enumerate(seeds):

@@ -51,6 +51,7 @@ def canonical_proto(
 
 
 def _used_opsets(body: Body, main: Body) -> list[onnx.OperatorSetIdProto]:
+    """Returns the opset imports for the operator domains that a graph or function actually uses."""
     operators: dict[str, set[str]] = {"": set()}
     for graph in body.graph.walk():
         for node in graph.nodes:
@@ -168,6 +169,7 @@ class _Writer:
             raise InvalidModelError(f"TensorRT cannot take the sparse attribute {attribute.name!r}. Make it dense.")
 
     def _dense(self, name: str, weight: Weight) -> TensorProto:
+        """Returns a weight as a dense tensor: a reference to external data if it is large, and otherwise inline."""
         if isinstance(weight, onnx.SparseTensorProto):
             if self._decode:
                 return self._densify(name, weight)

@@ -24,6 +24,8 @@ _Scope = ChainMap[str, int]
 
 @dataclass(frozen=True)
 class GraphDigests:
+    """A model's graph hash, together with separate hashes of its names and of its structure."""
+
     graph_hash: str
     tensor_names: str  # Hash of the intermediate tensors' names, which calibration tables refer to.
     node_names: str  # Hash of the node names, which appear in the engine info.
@@ -68,6 +70,7 @@ class _FieldHasher:
 
 
 def digest_model(model: Model, weights: Weights) -> GraphDigests:
+    """Hashes a model's live graph and weights."""
     return _GraphHasher(model, weights).digests()
 
 

@@ -25,6 +25,8 @@ _CONSTANT_FORMS = {
 
 @dataclass(slots=True)
 class LiveNode:
+    """A node that the graph's outputs depend on, with its subgraphs reduced to their live nodes too."""
+
     proto: NodeProto
     inputs: list[str]
     outputs: list[str]
@@ -66,6 +68,7 @@ def describe_node(node: NodeProto) -> str:
 
 
 def live_graph(graph: GraphProto, *, is_main: bool = False) -> LiveGraph:
+    """Returns `graph` reduced to what its outputs depend on. Initializers do not count as inputs."""
     weights: list[tuple[str, Weight]] = [(tensor.name, tensor) for tensor in graph.initializer]
     weights += [(sparse.values.name, sparse) for sparse in graph.sparse_initializer]
     inputs = [value.name for value in graph.input]

@@ -45,6 +45,7 @@ class Model:
 
     @property
     def bodies(self) -> list[Body]:
+        """The main graph and every local function that it calls."""
         return [self.main, *self.functions.values()]
 
     @cached_property
@@ -68,6 +69,7 @@ class Model:
         return identity not in self.functions and not onnx.defs.has(operator, body.opsets.get(domain, 0), domain)
 
     def tensors(self) -> Iterator[TensorProto]:
+        """Yields the tensors of all live weights. A sparse weight gives its values and its indices."""
         return (part for weight in self.stored_weights for part in _parts(weight))
 
     @cached_property

@@ -139,6 +139,7 @@ def _forwarded_origins(node: LiveNode, operator: str, scope: _Scope) -> _Origins
 
 
 def _types_named_by(attribute: AttributeProto, scope: _Scope) -> _Origins:
+    """Returns the element types that an attribute can hold, following a reference to the function's callers."""
     return scope.get(_ATTRIBUTE + attribute.ref_attr_name, []) if attribute.ref_attr_name else [_Origin(attribute.i)]
 
 

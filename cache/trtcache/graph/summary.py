@@ -9,6 +9,8 @@ Dim = int | str | None  # a fixed size, the name of a dynamic axis, or None for 
 
 @dataclass(frozen=True)
 class InputSpec:
+    """The name, element type and declared shape of one model input."""
+
     name: str
     dtype: str  # NumPy's name for the type, such as "float32"
     shape: tuple[Dim, ...] | None  # None if the model does not declare a rank
@@ -26,6 +28,8 @@ class InputSpec:
 
 @dataclass(frozen=True)
 class ModelSummary:
+    """A model's hashes, inputs and other facts that cache keys and request validation need."""
+
     graph_hash: str
     tensor_names: str  # hash of the intermediate tensors' names
     node_names: str  # hash of the node names

@@ -118,6 +118,7 @@ class Weights:
         return None
 
     def _pieces(self, tensor: TensorProto, purpose: str) -> Iterable[bytes | memoryview]:
+        """Returns a tensor's raw bytes as one or more chunks. Reads are counted by `purpose` for the overlap limit."""
         if tensor.data_location == TensorProto.EXTERNAL:
             stored = self._external_bytes(tensor, external_span(tensor), purpose)
             return _from_varints(tensor, stored) if holds_varints(tensor) else [stored]
@@ -149,6 +150,7 @@ class Weights:
 
     @cached_property
     def _overlap(self) -> Limit:
+        """The limit on bytes read, which is a small multiple of the files' real size."""
         stored = len(self._model_bytes) + sum(path.stat().st_size for path in set(self._files.values()))
         return Limit(
             _OVERLAP_ALLOWANCE + _MAX_OVERLAP * stored,

@@ -84,6 +84,7 @@ class _Diagnosis:
 
     @contextmanager
     def best_effort(self) -> Iterator[None]:
+        """Logs and suppresses any error in the block, so that the explanation found so far is kept."""
         try:
             yield
         except (BuildTimeoutError, OutOfMemoryError) as error:
@@ -167,6 +168,7 @@ class _Diagnosis:
         return False
 
     def _blame_unsupported(self, support: SupportChecker, faults: list[NodeFault]) -> None:
+        """Sets `error` to list the unsupported nodes, and adds each remedy once a trial has confirmed it."""
         is_original = support.cutter.model is self._context.loaded.model
         faults = faults if is_original else self._as_users_nodes(support, faults)
         lowering = self._spec.lowering
@@ -198,6 +200,7 @@ class _Diagnosis:
             update()
 
     def _as_users_nodes(self, support: SupportChecker, faults: Sequence[NodeFault]) -> list[NodeFault]:
+        """Rewrites faults found after precision conversion so that they name nodes of the original model."""
         found = {}
         for fault in faults:
             node = self._users_node(support.node_named(fault.node))

@@ -26,6 +26,7 @@ def describe_faults(faults: Sequence[NodeFault]) -> str:
 
 
 def export_advice(faults: Sequence[NodeFault], *, is_only_remedy: bool) -> str:
+    """Returns the advice to export the model without the unsupported nodes, or to supply a plugin for them."""
     these = "this node" if len(faults) == 1 else "these nodes"
     advice = f"{'Export' if is_only_remedy else 'Or export'} the model without {these}"
     if all(fault.reason in MISSING_OPERATOR for fault in faults):

@@ -36,6 +36,7 @@ def analysis_of(support: SupportChecker) -> Analysis:
 
 
 def _with_hint(support: SupportChecker, fault: NodeFault) -> NodeFault:
+    """Adds to a fault's reason that the node builds in FP16, if a trial build showed so."""
     if support.node_named(fault.node) not in support.build_check.builds_in_fp16:
         return fault
     return fault.model_copy(update={"reason": f"{fault.reason}; cast to fp16, this node builds"})

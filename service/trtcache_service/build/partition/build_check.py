@@ -221,6 +221,7 @@ class BuildCheck:
         return None if fault and fault.is_out_of_memory else fault
 
     def _builds_in(self, precision: Precision16, trial: TrialModel) -> bool:
+        """Returns whether a trial model builds after it is cast to `precision`."""
         # Copy the proto, because casting renames tensors that the model shares with it.
         model, weights_dir = ir.from_proto(copy.deepcopy(trial.proto)), self._trials.setup.weights_dir
         ir.external_data.set_base_dir(model.graph, weights_dir)

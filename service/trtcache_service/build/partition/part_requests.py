@@ -168,6 +168,7 @@ class _EnginePart:
         return listed_scales({name: known[name] for name in names if name in known})
 
     def _can_cast(self, precision: Literal["fp16", "bf16"]) -> bool:
+        """Returns whether any layer of the part would run in `precision`, after a cast or because it already does."""
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             result = cast(
                 self._model,

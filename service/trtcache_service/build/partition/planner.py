@@ -91,6 +91,7 @@ class Planner:
         return not (inputs or outputs)
 
     def _parse(self, stage: Stage) -> None:
+        """Parses an engine stage, and strands nodes that read a shape tensor whose values have no known range."""
         self.shape_inputs[stage] = names = self._support.check(stage.cut, self.copied).shape_inputs
         for value in stage.cut.inputs:
             if self._ranges and value.name in names and isinstance(why := self._ranges.of(value, as_shape=True), str):
@@ -136,6 +137,7 @@ class Planner:
                         self._strand([node], reasons[value])
 
     def _strand(self, nodes: Iterable[ir.Node], reason: str) -> None:
+        """Moves supported nodes out of the engines, and records the reason."""
         for node in nodes:
             if node not in self._excluded:
                 self.stranded[node] = reason

@@ -47,6 +47,7 @@ def unsupported_type_reason(node: ir.Node, facts: Facts) -> str | None:
 
 
 def _asymmetry(node: ir.Node, facts: Facts) -> str | None:
+    """Describes what makes a Q/DQ node asymmetric (a non-zero zero point, or uint8), or returns None."""
     zero_point = node.inputs[2] if len(node.inputs) > 2 else None
     if zero_point is None and node.op_type == "QuantizeLinear":
         dtype: int | None = node.attributes.get_int("output_dtype") or ir.DataType.UINT8

@@ -20,6 +20,8 @@ from trtcache_service.build.partition.support import SupportChecker
 
 @dataclass(frozen=True)
 class SavedPart:
+    """One part of a split model, with the paths of its ONNX file and external data."""
+
     part: Part
     model: Path
     external_data: dict[str, Path]  # by external-data location; empty unless the part is over 2 GB
@@ -100,11 +102,13 @@ def _ranges(support: SupportChecker, profiles: Sequence[Profile]) -> ShapeRanges
 
 
 def _reasons(stage: Stage, support: SupportChecker, planner: Planner, too_few: str) -> list[NodeFault]:
+    """Returns, for each node of an ONNX stage, the reason that it is not in an engine."""
     own = (node for node in stage.cut.nodes if node not in planner.copied)
     return support.faults({it: support.unsupported.get(it) or planner.stranded.get(it, too_few) for it in own})
 
 
 def _profiles(stage: Stage, support: SupportChecker, planner: Planner, ranges: ShapeRanges) -> list[Profile]:
+    """Returns an engine stage's optimization profiles, derived from the profiles of the whole model."""
     profiles: dict[int, Profile] = {}
     for value in stage.cut.inputs:
         is_shape = value.name in planner.shape_inputs[stage]

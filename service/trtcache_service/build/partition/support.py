@@ -117,6 +117,7 @@ class SupportChecker:
         return self._by_name[name]
 
     def check_alone(self, node: ir.Node, copied: Collection[ir.Node]) -> None:
+        """Parses one node by itself, and marks it as unsupported if that fails."""
         if node not in self.unsupported and (reason := self._fault_alone(node, copied)):
             self._mark_unsupported(node, reason)
 
@@ -140,6 +141,7 @@ class SupportChecker:
             self._mark_unsupported(self._by_name[name], reason)
 
     def faults(self, reasons: dict[ir.Node, str]) -> list[NodeFault]:
+        """Converts a map from node to reason into NodeFault records, in the model's node order."""
         nodes = sorted(reasons, key=self.cutter.positions.__getitem__)
         owners = (self._owners.get(node) for node in nodes)
         return [

@@ -114,6 +114,7 @@ def _with_sizes(fact: Fact) -> Fact:
 
 
 def _with_values(fact: Fact) -> Fact:
+    """Fills a possible shape tensor with ones if its values are unknown."""
     return fact.holding((1,) * (fact.volume or 0)) if _may_be_shape(fact) and fact.data is None else fact
 
 

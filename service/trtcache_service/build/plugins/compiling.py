@@ -155,6 +155,7 @@ def _header_majors(folder: Path) -> list[int]:
 
 
 def _uses_cxx11_abi(tensorrt: Path) -> bool:
+    """Returns whether the TensorRT library uses libstdc++'s C++11 ABI, which a plugin must match."""
     library = read_library(tensorrt)
     linked_dynamically = any(name.startswith("libstdc++") for name in library.needed)
     return not linked_dynamically or any("__cxx11" in symbol for symbol in library.imports)

@@ -102,6 +102,7 @@ def _check_header(elf: ELFFile, name: str) -> None:
 
 
 def _whole_segments(elf: ELFFile, name: str) -> list[Segment]:
+    """Returns the ELF file's segments, and raises if the file is shorter than its headers say."""
     size, end = elf.stream.seek(0, os.SEEK_END), elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"]
     segments = list(elf.iter_segments()) if end <= size else []
     end = max([end, *(segment["p_offset"] + segment["p_filesz"] for segment in segments)])
@@ -144,6 +145,7 @@ def _describe(elf: ELFFile, segments: list[Segment], name: str) -> Library:
 
 
 def _table(elf: ELFFile, segments: list[Segment], address: int, size: int) -> bytes:
+    """Reads `size` bytes at a virtual address, from the loadable segment that contains them."""
     for segment in segments:
         if segment["p_type"] == "PT_LOAD" and 0 <= address - segment["p_vaddr"] <= segment["p_filesz"] - size:
             elf.stream.seek(segment["p_offset"] + address - segment["p_vaddr"])

@@ -29,6 +29,8 @@ SETTLE_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class PluginFile:
+    """A file in the plugin directory, with its SHA-256 digest and what its ELF metadata says about it."""
+
     name: str
     digest: str
     style: Style | None = None
@@ -39,6 +41,7 @@ class PluginFile:
 
 
 def describe(file: BufferedReader, name: str) -> PluginFile:
+    """Hashes and classifies an open plugin file. An invalid library gets a `fault` and does not raise."""
     digest = hashlib.file_digest(file, "sha256").hexdigest()
     if name.lower().endswith(".py"):
         return PluginFile(name, digest, "python")

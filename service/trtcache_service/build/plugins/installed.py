@@ -47,6 +47,7 @@ class Release:
         return f"{_MAIN_LIBRARY[self.backend]}.{self.major}"
 
     def accepts(self, linked: "Release") -> bool:
+        """Returns whether this TensorRT can load a plugin that was linked against `linked`."""
         return linked.backend == self.backend and linked.major in (None, self.major)
 
     def __str__(self) -> str:

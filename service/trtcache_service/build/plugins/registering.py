@@ -15,6 +15,7 @@ from trtcache_service.build.plugins.operators import Operator
 
 
 def registered(trt: Any) -> set[Operator]:
+    """Returns the operators that are now in TensorRT's global plugin registry."""
     creators = trt.get_plugin_registry().all_creators or []
     return {Operator(creator.name, creator.plugin_version, creator.plugin_namespace) for creator in creators}
 
