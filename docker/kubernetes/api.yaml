@@ -1,4 +1,4 @@
-# The API nodes, and the settings that workers share. docs/containers.md says which secrets to make.
+# The API nodes, and the settings that workers share. docs/guides/containers.md says which secrets to make.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: trtcache}

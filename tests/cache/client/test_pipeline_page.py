@@ -1,4 +1,4 @@
-"""The examples of docs/pipeline.md, run as they stand there."""
+"""The examples of docs/guides/pipeline.md, run as they stand there."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from tests.support import models
 from tests.support.paths import DOCS
 from tests.support.server import COMMAND
 
-_PAGE = (DOCS / "pipeline.md").read_text()
+_PAGE = (DOCS / "guides/pipeline.md").read_text()
 
 
 def blocks(language):

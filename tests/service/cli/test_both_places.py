@@ -46,7 +46,7 @@ def test_every_command_has_help_and_takes_json_and_a_server(trtcache):
 
 
 def test_the_manual_names_every_command_and_flag(trtcache):
-    page = (DOCS / "commands.md").read_text()
+    page = "".join((DOCS / "reference" / name).read_text() for name in ("commands.md", "settings.md"))
     described_elsewhere = {"trtexec", "sync", "plugin", "serve", "worker", "move-in"}
     for name in COMMANDS:
         assert re.search(rf"(trtcache |`){name}\b", page)

@@ -42,9 +42,9 @@ def builds(server):
 
 def test_the_pages_example(server, tmp_path):
     detector, samples = models.conv("batch"), models.images()
-    write({"engines.toml": blocks("sync.md", "toml")[0], "data/samples.npy": samples})
+    write({"engines.toml": blocks("guides/sync.md", "toml")[0], "data/samples.npy": samples})
     write({"models/encoder.onnx": models.dense(), "models/detector.onnx": detector})
-    update, check, fetch = examples("sync.md")
+    update, check, fetch = examples("guides/sync.md")
     asked = len(server.log_lines())
     assert invoke(*update).stdout.count("built ") == 4
     lock, text = locked(), Path("engines.lock").read_text()

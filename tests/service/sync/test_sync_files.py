@@ -8,7 +8,7 @@ from trtcache.errors import InvalidOptionsError, TooLargeError, TrtcacheError
 from trtcache_service.sync.lock import Locked, NewerLockError, lock_text, read_lock
 from trtcache_service.sync.matrix import read_matrix
 
-(EXAMPLE,) = blocks("sync.md", "toml")
+(EXAMPLE,) = blocks("guides/sync.md", "toml")
 MODEL = '[models.m]\npath = "m.onnx"\n'
 LOCKED = Locked(key="a" * 64, sha256="b" * 64, size=5, graph_hash="c" * 64, target=classic().own())
 SAVED_AS = {

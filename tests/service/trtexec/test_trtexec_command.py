@@ -36,7 +36,7 @@ def test_the_pages_examples_build_what_the_equal_options_do(server, model):
         ("int8.engine", {"precision": "int8", "profiles": one}, {"calibration_data": samples}),
         ("mixed.engine", mixed, {"calibration_table": TABLE}),
     ]
-    for arguments, (file, options, parts) in zip(examples("trtexec.md"), equal, strict=True):
+    for arguments, (file, options, parts) in zip(examples("guides/trtexec.md"), equal, strict=True):
         result = invoke(*arguments)
         assert result.exit_code == 0, result.output
         record = server.post(model, options, dry_run=True, **parts).json()
@@ -54,7 +54,7 @@ def test_the_pages_examples_build_what_the_equal_options_do(server, model):
 
 
 def test_the_page_has_every_flag_that_is_honoured_and_no_flag_that_is_unknown():
-    text = (DOCS / "trtexec.md").read_text()
+    text = (DOCS / "reference/trtexec-flags.md").read_text()
     named = set(re.findall(r"`(--\w+)`", text.partition("## Flags that are honoured")[2])) - {"--gpus"}
     assert {it.name for it in FLAGS.values() if it.fate == "honoured"} <= named <= {it.name for it in FLAGS.values()}
 

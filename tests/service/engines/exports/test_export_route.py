@@ -49,7 +49,7 @@ def test_the_pages_examples_on_classic_tensorrt(tmp_path):
         record = server.build(models.dense("batch", ODD), {"profiles": profiles, "builder": {"output_formats": "fp16"}})
         engine = server.get(record, "blob").content
         variables = {"TRTCACHE_SERVER": str(server.client.base_url), "key": record["key"], "no_proxy": "127.0.0.1"}
-        script = "".join(blocks("exports.md", "sh"))
+        script = "".join(blocks("guides/exports.md", "sh"))
         subprocess.run(["bash", "-eo", "pipefail", "-c", script], cwd=tmp_path, env=os.environ | variables, check=True)
         whole = unpacked(server.get(record, "export", params={"format": "triton", "batching": False}))
 
