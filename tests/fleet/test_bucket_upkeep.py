@@ -12,7 +12,7 @@ from trtcache.errors import InUseError, UnavailableError
 from trtcache.store.bucket import collecting, moving, uses
 from trtcache.store.cleaning import clean, tidy
 from trtcache.store.layout import engine_name
-from trtcache_service.cli.app import app
+from trtcache_service.cli.main import app
 
 pytestmark = pytest.mark.fleet
 

@@ -19,7 +19,7 @@ from trtcache.options import TargetOptions
 from trtcache.record import Failure, Progress
 from trtcache.target import choose
 from trtcache_service.build.plugins.catalogue import Catalogue
-from trtcache_service.cli.app import app
+from trtcache_service.cli.main import app
 from trtcache_service.jobs.farm import temporal_client as link
 from trtcache_service.jobs.farm.attempt import is_worth_repeating
 from trtcache_service.jobs.farm.capabilities import Needs, WorkerCapabilities, describe_worker
@@ -146,7 +146,7 @@ def test_a_wrong_flag_is_one_line_with_its_remedy(line, remedy):
 
 
 def test_one_machine_imports_nothing_of_the_fleet(tmp_path):
-    script = """import sys, trtcache_service.cli.serve, trtcache_service.api.app as app
+    script = """import sys, trtcache_service.cli.commands.serve, trtcache_service.api.app as app
 with app.EngineService(app.Settings(cache_dir=sys.argv[1])):
     print([name for name in sys.modules if name.startswith(("temporalio", "boto")) or ".farm" in name])"""
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "[]\n"

@@ -1,1 +1,1 @@
-"""Talking to a service. `from trtcache import Client` is the way in."""
+"""The Python client of a trtcache server. Import it with `from trtcache import Client`."""

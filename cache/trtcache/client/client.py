@@ -1,43 +1,64 @@
-"""The client. Its methods block, and threads may share one."""
+"""The `Client` class."""
 
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Literal, Self, TypeVar
 
 from platformdirs import user_cache_path
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import BaseModel, ByteSize, RootModel, TypeAdapter, ValidationError
 
-from trtcache.aliases import Node
-from trtcache.client.copies import Copies
+from trtcache.aliases import Alias, Aliases, Node, alias_name
+from trtcache.client.checks import hex_digest, ready_engine
+from trtcache.client.download_cache import DownloadCache
 from trtcache.client.files import OnProgress, StrPath, replacing
-from trtcache.client.jobs import AnyRecord, Asker, follow
-from trtcache.client.names import hex_digest, ready_engine
-from trtcache.client.routes import Routes, alias_path, engine_path
+from trtcache.client.jobs import AnyRecord, post_submission, wait_for_job
 from trtcache.client.submission import Submission
-from trtcache.client.transfers import Download, check_export, download_whole
+from trtcache.client.transfers import Download, check_export, download_from_start
 from trtcache.client.transport import RetryPolicy, ServiceDownError, Transport
 from trtcache.errors import ForbiddenError, InvalidOptionsError, NotFoundError, TrtcacheError, UnauthorizedError
+from trtcache.explain import Diff
 from trtcache.options import Options
 from trtcache.parts import Analysis
-from trtcache.record import CalibrationRecord, Record
+from trtcache.record import CalibrationRecord, EngineFile, Page, Record, Stats
 from trtcache.request import validate
+from trtcache.target import AvailableTarget
+from trtcache.upkeep import Pruning, Verification
 
-_BUILD_PATIENCE = 10  # times `retry_for`: a job that is accepted, or a place in the queue, is worth a longer wait
-_WITH_A_COPY = RetryPolicy(down=2, busy=math.inf, silence=10)
+_Model = TypeVar("_Model", bound=BaseModel)
+
+Expected = int | Literal["absent"] | None  # The revision that an alias must be at. None accepts any state.
+
+_BUILD_RETRY_FACTOR = 10  # An accepted job, or room in the queue, is worth this many times `retry_for`.
+_LIMITS_WITH_A_COPY = RetryPolicy(while_down=2, while_busy=math.inf, read_timeout=10)
+_PAGE_ITEMS = 1000
 
 _log = logging.getLogger("trtcache.client")
 
 
-class _Recalled(Record):
-    """A record from the local copy. Fetching it need not ask the service again."""
+class _OfflineRecord(Record):
+    """A saved record that was returned because the server is down. Fetching it does not try the server again."""
 
 
-class Client(Routes):
+class _Targets(BaseModel):
+    items: list[AvailableTarget]
+
+
+class _Plugins(BaseModel):
+    items: list[dict[str, Any]]
+
+
+class Client:
+    """Builds, fetches and manages engines on a trtcache server.
+
+    The methods block, and threads may share one client. A failed request raises a `TrtcacheError`. Where a method takes
+    `progress`, that function is called with a `Transfer` during uploads and downloads, and a `Progress` during jobs.
+    """
+
     def __init__(
         self,
         server: str | None = None,
@@ -48,18 +69,20 @@ class Client(Routes):
         retry_for: float | None = None,
         timeout: float = 300,
     ) -> None:
-        """Each argument but `timeout` defaults to its TRTCACHE_* variable.
+        """Set up the client, without connecting yet. Each argument but `timeout` defaults to its TRTCACHE_* variable.
 
-        Fetched engines are kept in `copies` under `cache_dir`, up to `max_copies` (20GB; 0 keeps none). A request is
-        tried again for `retry_for` seconds (30), and given up on after `timeout` seconds of silence.
+        Fetched engines are also kept in the folder `copies` under `cache_dir`, up to a total size of `max_copies`
+        (default 20GB; 0 keeps none). While the server is down, a request is retried for `retry_for` seconds (default
+        30). An attempt fails if the server sends nothing for `timeout` seconds.
         """
         if not (server := server or os.environ.get("TRTCACHE_SERVER")):
             raise InvalidOptionsError("No server is named. Pass its address, or set TRTCACHE_SERVER.")
         folder = Path(cache_dir or os.environ.get("TRTCACHE_CACHE_DIR") or user_cache_path("trtcache")).expanduser()
-        self._copies = Copies(folder.absolute() / "copies", int(_setting("max_copies", max_copies, ByteSize, "20GB")))
+        max_size = int(_setting("max_copies", max_copies, ByteSize, "20GB"))
+        self._copies = DownloadCache(folder.absolute() / "copies", max_size)
         seconds = _setting("retry_for", retry_for, float, "30")
-        patience = RetryPolicy(down=seconds, busy=seconds * _BUILD_PATIENCE, silence=timeout)
-        super().__init__(Transport(server, os.environ.get("TRTCACHE_TOKEN") if token is None else token), patience)
+        self._policy = RetryPolicy(while_down=seconds, while_busy=seconds * _BUILD_RETRY_FACTOR, read_timeout=timeout)
+        self._transport = Transport(server, os.environ.get("TRTCACHE_TOKEN") if token is None else token)
         self.server = self._transport.url
 
     def __enter__(self) -> Self:
@@ -69,7 +92,10 @@ class Client(Routes):
         self.close()
 
     def close(self) -> None:
+        """Close the connections to the server. Leaving a `with` block does this too."""
         self._transport.close()
+
+    # Building
 
     def build(
         self,
@@ -81,22 +107,27 @@ class Client(Routes):
         progress: OnProgress | None = None,
         **files: Any,
     ) -> Record:
-        """Find or build an engine. `files` are those of a `Submission`; only what the service lacks is uploaded."""
-        submission = _submission(model, options, files)
-        question = f"{self.server} request {submission.request.model_dump_json(exclude_defaults=True)}"
+        """Find or build the engine for an ONNX model, and return its record.
 
-        def ask(patience: RetryPolicy) -> Record:
-            return self._transport.parse(Record, self._asker(progress, patience).post("/engines", submission))
+        `files` are the keyword arguments of `Submission`, such as `calibration_data`. Only files that the server lacks
+        are uploaded. With `wait=False` the record may still be queued or building. After `timeout` seconds
+        NotReadyError is raised, and the build goes on.
+        """
+        submission = _submission(model, options, files)
+        request = f"{self.server} request {submission.request.model_dump_json(exclude_defaults=True)}"
+
+        def post(policy: RetryPolicy) -> Record:
+            return self._submit(Record, "/engines", submission, progress, first_policy=policy)
 
         if not wait:
-            return self._ask_or_recall(question, ask)
-        record = self._see_through(lambda: self._ask_or_recall(question, ask), progress, timeout)
-        if record.lacks_table and not isinstance(record, _Recalled):
-            with suppress(TrtcacheError):  # the engine is sound, and its record says that the table is missing
-                self.calibrate(submission, progress=progress)  # this uploads the data if the service lacks it
+            return self._with_offline_fallback(request, post)
+        record = self._submit_and_wait(lambda: self._with_offline_fallback(request, post), progress, timeout)
+        if record.lacks_table and not isinstance(record, _OfflineRecord):
+            with suppress(TrtcacheError):  # The engine is usable, and its record warns that the table is missing.
+                self.calibrate(submission, progress=progress)
                 record = self.why(submission)
         if not record.cached:
-            self._copies.remember(question, record)
+            self._copies.save_record(request, record)
         return record
 
     def why(
@@ -107,51 +138,56 @@ class Client(Routes):
         progress: OnProgress | None = None,
         **files: Any,
     ) -> Record:
-        """Builds nothing. The record has the key, the status `ready`, `building` or `absent`, and the `miss`."""
-        response = self._asker(progress).post("/engines", _submission(model, options, files), dry_run=True)
-        return self._transport.parse(Record, response)
+        """Tell whether `build` with these arguments would be a cache hit, without building.
+
+        The record has the key and the status `ready`, `building` or `absent`. On a miss, its `miss` says how the
+        request differs from the most similar cached engine.
+        """
+        return self._submit(Record, "/engines", _submission(model, options, files), progress, dry_run=True)
 
     def calibrate(self, submission: Submission, *, progress: OnProgress | None = None) -> CalibrationRecord:
-        def ask() -> CalibrationRecord:
-            return self._transport.parse(CalibrationRecord, self._asker(progress).post("/calibrations", submission))
-
-        return self._see_through(ask, progress, None)
+        """Find or make an INT8 calibration table, without building an engine. Pass the result to `table`."""
+        return self._submit_and_wait(
+            lambda: self._submit(CalibrationRecord, "/calibrations", submission, progress), progress, None
+        )
 
     def analyze(self, submission: Submission, *, progress: OnProgress | None = None) -> Analysis:
-        """Which nodes TensorRT supports, with no build."""
-        return self._transport.parse(Analysis, self._asker(progress).post("/analyses", submission))
+        """Report which nodes of a model TensorRT supports, without building."""
+        return self._submit(Analysis, "/analyses", submission, progress)
 
     def wait(self, key: str, *, timeout: float | None = None, progress: OnProgress | None = None) -> Record:
-        """Raises the build's error if it fails, and NotReadyError after `timeout` seconds."""
-        return self._follow(self.record(key), progress, timeout)
+        """Wait for a build, and return its record. Raises the build's error, or NotReadyError after `timeout` s."""
+        return self._wait_for(self.record(key), progress, timeout)
+
+    def cancel(self, key: str) -> Record:
+        """Stop a queued or running build. It never deletes: a build that has ended raises AlreadyFinishedError."""
+        return self._request(Record, "POST", f"{_engine_path(key)}/cancel", repeatable=False)
+
+    # Fetching
+
+    def resolve(self, alias: str, **node: Any) -> Record:
+        """Return the record of the alias's engine that loads on a node.
+
+        The keywords describe the node: `backend`, `version`, `cuda`, `platform`, `compute_capability`, `gpu` and
+        `sm_count`. TargetUnavailableError is raised unless they single out one engine.
+        """
+        path, query = _alias_path(alias), validate(Node, node).model_dump(exclude_none=True)
+        return self._with_offline_fallback(
+            f"{self.server} {path} {query}", lambda policy: self._request(Record, "GET", path, policy, params=query)
+        )
 
     def fetch(
         self, engine: str | Record, path: StrPath, *, sha256: str | None = None, progress: OnProgress | None = None
     ) -> Record:
-        """Write an engine to `path`, verified and atomically. With `sha256`, exactly those bytes or none."""
-        record, file = ready_engine(engine, sha256, lambda key: self._look_up(key, sha256))
-        was_handed_in = record is engine and not isinstance(record, _Recalled)
-        if was_handed_in:
-            self._copies.remember(record.key, record)
-        if was_handed_in and self._copies.has(file):
-            record = self._confirm(record)
+        """Write an engine, given by its key or its record, to `path`, and return its record.
 
-        def download(target: BinaryIO) -> None:
-            Download(self._transport, record.key, file, target, progress or _ignore).run(self._patience)
-
+        The file appears only once it is complete and its checksum is right. With `sha256`, EngineNotKeptError is raised
+        unless the engine has exactly that digest.
+        """
+        record, file = self._engine_to_fetch(engine, sha256)
         with replacing(Path(path)) as target:
-            if not (self._copies.has(file) and self._copies.copy_to(file, target)):
-                if self._copies.takes(file):
-                    self._copies.add(file, download)
-                if not (self._copies.has(file) and self._copies.copy_to(file, target)):
-                    download(target)
+            self._write_engine(record.key, file, target, progress)
         return record
-
-    def resolve(self, alias: str, **node: Any) -> Record:
-        """The engine of an alias that loads on a node. The fields are those of `trtcache.aliases.Node`."""
-        path, query = alias_path(alias), validate(Node, node).model_dump(exclude_none=True)
-        question = f"{self.server} {path} {query}"
-        return self._ask_or_recall(question, lambda patience: self._ask(Record, "GET", path, patience, params=query))
 
     def fetch_model(
         self,
@@ -162,10 +198,13 @@ class Client(Routes):
         data: bool = False,
         progress: OnProgress | None = None,
     ) -> None:
-        """The ONNX kept by `debug.save_model`, or a part's. With `data`, its weights, where they lie beside it."""
-        route = engine_path(key) + ("" if part is None else f"/parts/{part:d}") + "/model" + ".data" * data
+        """Write the ONNX model that `debug.save_model` kept, or that of one `part` of a partitioned model, to `path`.
+
+        With `data`, write its external weights instead. Only a model of over 2 GB has those.
+        """
+        route = _engine_path(key) + ("" if part is None else f"/parts/{part:d}") + "/model" + ".data" * data
         with replacing(Path(path)) as file:
-            download_whole(self._transport, self._patience, route, {}, file, progress or _ignore)
+            download_from_start(self._transport, self._policy, route, {}, file, progress or _ignore)
 
     def export(
         self,
@@ -177,74 +216,241 @@ class Client(Routes):
         batching: bool = True,
         progress: OnProgress | None = None,
     ) -> None:
-        """Write a tar of a Triton model (`triton`) or an ONNX Runtime EPContext model (`ort`)."""
-        route, query = f"{engine_path(key)}/export", {"format": format, "name": name, "batching": batching}
+        """Write a tar with the engine as a Triton model (`triton`) or an ONNX Runtime EPContext model (`ort`).
+
+        `name` is the model's name in the tar. `batching` tells Triton that the first axis is the batch.
+        """
+        route, query = f"{_engine_path(key)}/export", {"format": format, "name": name, "batching": batching}
         with replacing(Path(path)) as file:
-            download_whole(self._transport, self._patience, route, query, file, progress or _ignore)
+            download_from_start(self._transport, self._policy, route, query, file, progress or _ignore)
             check_export(file, ready_engine(key, None, self.record)[1])
 
-    def _asker(self, progress: OnProgress | None, patience: RetryPolicy | None = None) -> Asker:
-        return Asker(self._transport, patience or self._patience, self._patience, progress or _ignore)
+    # Inspecting
 
-    def _see_through(
-        self, ask: Callable[[], AnyRecord], progress: OnProgress | None, timeout: float | None
+    def record(self, key: str) -> Record:
+        """Return the record of an engine, or of the job that builds it."""
+        return self._get(Record, _engine_path(key))
+
+    def locate(self, key: str) -> str:
+        """Return the URL of an engine's record. No request is sent."""
+        return self.server + _engine_path(key)
+
+    def info(self, key: str) -> dict[str, Any]:
+        """Return an engine's layers, inputs and outputs, in the JSON format of TensorRT's engine inspector."""
+        return self._get(RootModel[dict[str, Any]], f"{_engine_path(key)}/info").root
+
+    def log(self, key: str) -> str:
+        """Return the log of a build. For a running build, that is the log so far."""
+        return self._call("GET", f"{_engine_path(key)}/log").decode(errors="replace")
+
+    def table(self, of: str | CalibrationRecord, format: str = "tensorrt", header: str | None = None) -> bytes:
+        """Return a calibration table, given an engine's key or the result of `calibrate`.
+
+        `format` is `tensorrt`, `json` or `ort`. `header` replaces the first line of a `tensorrt` table.
+        """
+        path = f"{_engine_path(of)}/calibration" if isinstance(of, str) else f"/calibrations/{hex_digest(of.key)}"
+        return self._call("GET", path, params={"format": format, "header": header})
+
+    def diff(self, key: str, other: str) -> Diff:
+        """Compare two engines: their requests, their sizes and the precisions of their layers."""
+        return self._get(Diff, f"{_engine_path(key)}/diff/{hex_digest(other)}")
+
+    def engines(self, **filters: str | Sequence[str] | None) -> Iterator[Record]:
+        """Yield the records of engines and jobs, newest first. The filters are the query of `GET /engines`."""
+        cursor = None
+        while True:
+            page = self._get(Page, "/engines", **filters, cursor=cursor, limit=_PAGE_ITEMS)
+            yield from page.items
+            if (cursor := page.next) is None:
+                return
+
+    # Aliases
+
+    def list_aliases(self) -> list[Alias]:
+        """Return every alias at its current revision."""
+        return self._get(Aliases, "/aliases").items
+
+    aliases = list_aliases
+
+    def alias(self, name: str) -> Alias:
+        """Return an alias, with its earlier revisions in `history`."""
+        return self._get(Alias, f"{_alias_path(name)}/history")
+
+    def set_alias(self, name: str, keys: Sequence[str], *, expected: Expected = None) -> Alias:
+        """Point an alias at these engines, one for each target, and create the alias if it is new.
+
+        With `expected`, PreconditionFailedError is raised unless the alias is at that revision. "absent" means that the
+        alias must not exist yet.
+        """
+        body = {"keys": [hex_digest(key) for key in ([keys] if isinstance(keys, str) else keys)]}
+        return self._request(Alias, "PUT", _alias_path(name), json=body, **_alias_change(expected))
+
+    def roll_back_alias(self, name: str, to: int | None = None, *, expected: Expected = None) -> Alias:
+        """Add a revision with the engines of revision `to`, by default the previous one. See `set_alias` too."""
+        path = f"{_alias_path(name)}/rollback"
+        return self._request(Alias, "POST", path, params={"to": to}, **_alias_change(expected))
+
+    def delete_alias(self, name: str, *, expected: Expected = None) -> None:
+        """Delete an alias. Its engines and its history stay, so `roll_back_alias` can restore it."""
+        self._call("DELETE", _alias_path(name), **_alias_change(expected))
+
+    # Managing the cache
+
+    def pin(self, key: str) -> None:
+        """Protect an engine from eviction and deletion."""
+        self._call("PUT", f"{_engine_path(key)}/pin")
+
+    def unpin(self, key: str) -> None:
+        """Remove an engine's pin, so that it can be evicted or deleted again."""
+        self._call("DELETE", f"{_engine_path(key)}/pin")
+
+    def delete(self, key: str) -> None:
+        """Remove an engine, or cancel its build if that has not finished."""
+        self._call("DELETE", _engine_path(key), repeatable=False)
+
+    def stats(self) -> Stats:
+        """Return the cache's size, its counts of hits and builds, and the build time that it has saved."""
+        return self._get(Stats, "/stats")
+
+    def targets(self) -> list[AvailableTarget]:
+        """List the TensorRT versions and GPUs that the server can build for."""
+        return self._get(_Targets, "/targets").items
+
+    def plugins(self) -> list[dict[str, Any]]:
+        """List the plugins that the server has, each with its operators and any problems."""
+        return self._get(_Plugins, "/plugins").items
+
+    def verify(self, *, dry_run: bool = False) -> Verification:
+        """Check every stored file's checksum, and restore or remove damaged files. `dry_run` only reports them."""
+        return self._upkeep(Verification, "verify", dry_run=dry_run)
+
+    def prune(self, *, max_size: str | None = None, unused_for: str | None = None, dry_run: bool = False) -> Pruning:
+        """Remove leftover files, and evict until the cache fits its limit or `max_size`, such as "50GB".
+
+        `unused_for`, such as "30d", also evicts what was not used for that long. `dry_run` only lists what would go.
+        """
+        return self._upkeep(Pruning, "prune", max_size=max_size, unused_for=unused_for, dry_run=dry_run)
+
+    # Sending requests
+
+    def _call(self, method: str, path: str, **arguments: Any) -> bytes:
+        return self._transport.call(method, path, self._policy, **arguments).content
+
+    def _get(self, kind: type[_Model], path: str, /, **query: Any) -> _Model:
+        return self._request(kind, "GET", path, params=query)
+
+    def _request(
+        self, kind: type[_Model], method: str, path: str, policy: RetryPolicy | None = None, **arguments: Any
+    ) -> _Model:
+        return self._transport.parse(kind, self._transport.call(method, path, policy or self._policy, **arguments))
+
+    def _upkeep(self, kind: type[_Model], work: str, **query: Any) -> _Model:
+        # A large cache takes a long time, and a repeated request would not report what the first one found.
+        policy = replace(self._policy, read_timeout=math.inf)
+        return self._request(kind, "POST", f"/upkeep/{work}", policy, params=query, repeatable=False)
+
+    def _submit(
+        self, kind: type[_Model], route: str, submission: Submission, progress: OnProgress | None, **arguments: Any
+    ) -> _Model:
+        response = post_submission(self._transport, self._policy, route, submission, progress or _ignore, **arguments)
+        return self._transport.parse(kind, response)
+
+    def _submit_and_wait(
+        self, submit: Callable[[], AnyRecord], progress: OnProgress | None, timeout: float | None
     ) -> AnyRecord:
-        if not (first := ask()).is_active:
+        if not (first := submit()).is_active:
             return first
         try:
-            last = self._follow(first, progress, timeout)
-        except NotFoundError:  # the service came back with another disk
-            last = self._follow(first := ask(), progress, timeout)
-        # Some warnings concern this request alone, and came with the first answer.
+            last = self._wait_for(first, progress, timeout)
+        except NotFoundError:  # The server has restarted on another disk, and no longer knows the job.
+            last = self._wait_for(first := submit(), progress, timeout)
+        # Warnings that concern only this request come with the first response alone.
         return last.model_copy(update={"warnings": list(dict.fromkeys(last.warnings + first.warnings))})
 
-    def _follow(self, record: AnyRecord, progress: OnProgress | None, timeout: float | None) -> AnyRecord:
-        down = self._patience.busy if timeout is None else min(self._patience.busy, timeout)
-        return follow(self._transport, replace(self._patience, down=down), record, progress, timeout)
+    def _wait_for(self, record: AnyRecord, progress: OnProgress | None, timeout: float | None) -> AnyRecord:
+        seconds = self._policy.while_busy if timeout is None else min(self._policy.while_busy, timeout)
+        return wait_for_job(self._transport, replace(self._policy, while_down=seconds), record, progress, timeout)
+
+    # Using the local copies
+
+    def _engine_to_fetch(self, engine: str | Record, sha256: str | None) -> tuple[Record, EngineFile]:
+        record, file = ready_engine(engine, sha256, lambda key: self._look_up(key, sha256))
+        if record is engine and not isinstance(record, _OfflineRecord):  # The caller's record may be old.
+            self._copies.save_record(record.key, record)
+            if self._copies.has(file):
+                record = self._revalidate(record, file.sha256)
+        return record, file
+
+    def _write_engine(self, key: str, file: EngineFile, target: BinaryIO, progress: OnProgress | None) -> None:
+        def download(into: BinaryIO) -> None:
+            Download(self._transport, key, file, into, progress or _ignore).run(self._policy)
+
+        if self._copies.has(file) and self._copies.copy_to(file, target):
+            return
+        if self._copies.can_keep(file):
+            self._copies.add(file, download)
+        if not (self._copies.has(file) and self._copies.copy_to(file, target)):
+            download(target)
 
     def _look_up(self, key: str, sha256: str | None) -> Record:
         def is_wanted(record: Record) -> bool:
             return sha256 is None or bool(record.engine and record.engine.sha256 == hex_digest(sha256))
 
-        return self._ask_or_recall(
-            key, lambda patience: self._ask(Record, "GET", engine_path(key), patience), is_wanted
+        return self._with_offline_fallback(
+            key, lambda policy: self._request(Record, "GET", _engine_path(key), policy), is_wanted
         )
 
-    def _confirm(self, record: Record) -> Record:
-        """The copy saves the download, but the service still has its say, and learns that the engine is in use."""
-        assert record.engine is not None
-        sha256 = record.engine.sha256
+    def _revalidate(self, record: Record, sha256: str) -> Record:
+        """Before a local copy is used, let the server refuse the engine, and note that the engine is in use."""
 
-        def ask(patience: RetryPolicy) -> Record:
-            path, headers = f"{engine_path(record.key)}/blob", {"If-None-Match": f'"{sha256}"', "Range": "bytes=0-0"}
-            self._transport.call("GET", path, patience, params={"sha256": sha256}, headers=headers)
+        def send(policy: RetryPolicy) -> Record:
+            path, headers = f"{_engine_path(record.key)}/blob", {"If-None-Match": f'"{sha256}"', "Range": "bytes=0-0"}
+            self._transport.call("GET", path, policy, params={"sha256": sha256}, headers=headers)
             return record
 
-        return self._ask_or_recall(record.key, ask, lambda copy: copy.engine == record.engine)
+        return self._with_offline_fallback(record.key, send, lambda saved: saved.engine == record.engine)
 
-    def _ask_or_recall(
-        self, question: str, ask: Callable[[RetryPolicy], Record], is_wanted: Callable[[Record], bool] = lambda _: True
+    def _with_offline_fallback(
+        self, request: str, send: Callable[[RetryPolicy], Record], is_wanted: Callable[[Record], bool] = lambda _: True
     ) -> Record:
-        """The service's answer. Only while it is down, and the engine is here, its last answer to the same question."""
-        copy = self._copies.recall(question)
-        patience = self._patience
-        if copy and is_wanted(copy):
-            patience = RetryPolicy(*map(min, vars(patience).values(), vars(_WITH_A_COPY).values()))
+        """Return the record that `send` gets from the server, and save it under the name `request`.
+
+        While the server is down, return the record saved earlier instead, provided that its engine has a local copy.
+        """
+        saved, policy = self._copies.saved_record(request), self._policy
+        if saved and is_wanted(saved):
+            policy = RetryPolicy(*map(min, astuple(policy), astuple(_LIMITS_WITH_A_COPY)))
         try:
-            record = ask(patience)
+            record = send(policy)
         except ServiceDownError as down:
-            if not (copy and is_wanted(copy)):
+            if not (saved and is_wanted(saved)):
                 raise
-            warning = f"{down.detail} The local copy of the engine {copy.key} is used, as the service last named it."
+            warning = f"{down.detail} The local copy of the engine {saved.key} is used, as the service last named it."
             _log.warning("%s", warning, extra={"is_in_record": True})
-            return _Recalled(**dict(copy) | {"cached": True, "warnings": [*copy.warnings, warning]})
+            return _OfflineRecord(**dict(saved) | {"cached": True, "warnings": [*saved.warnings, warning]})
         except TrtcacheError as refusal:
-            # What the service has withdrawn must not come back with the next outage.
+            # An engine or alias that the server has withdrawn must not come back during the next outage.
             if not refusal.retryable and not isinstance(refusal, UnauthorizedError | ForbiddenError):
-                self._copies.forget(question)
+                self._copies.drop_record(request)
             raise
-        self._copies.remember(question, record)
+        self._copies.save_record(request, record)
         return record
+
+
+def _engine_path(key: str) -> str:
+    return f"/engines/{hex_digest(key)}"
+
+
+def _alias_path(name: str) -> str:
+    return f"/aliases/{alias_name(name)}"
+
+
+def _alias_change(expected: Expected) -> dict[str, Any]:
+    """A change is never sent twice: it could undo someone else's change, and a rollback would undo itself."""
+    headers = (
+        {} if expected is None else {"If-None-Match": "*"} if expected == "absent" else {"If-Match": f'"{expected}"'}
+    )
+    return {"headers": headers, "repeatable": False}
 
 
 def _ignore(_: object) -> None:

@@ -1,4 +1,4 @@
-"""Moving an engine's bytes so that its reader finds all of them or none. A hit waits for this module's imports."""
+"""Checking local paths, and writing files atomically. Every command imports this module, so keep it light."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ StrPath = str | os.PathLike[str]
 
 
 class Transfer(NamedTuple):
-    """How far an upload or a download has come, in bytes."""
+    """The progress of an upload or a download. `done` and `total` are in bytes."""
 
     step: Literal["upload", "download"]
     name: str
@@ -28,6 +28,7 @@ class Transfer(NamedTuple):
 
     @property
     def fraction(self) -> float:
+        """The share that is done, from 0 to 1."""
         return self.done / self.total if self.total else 1
 
 
@@ -42,13 +43,13 @@ def existing_file(path: Path, what: str) -> Path:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe or a device, which a rename would replace."""
+    """Whether the path is a pipe or a device. Such an output must be written to, not replaced by a rename."""
     return path.exists() and not path.is_file()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that becomes `path` if the block ends well. A program that loads `path` never sees a part."""
+    """Yield a temporary file that atomically replaces `path` if the block raises no error."""
     if path.is_dir():
         raise InvalidOptionsError(f"The output {str(path)!r} is a folder. Give a file's name.")
     if is_stream(path):
@@ -73,6 +74,22 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_output(path: Path, inputs: list[Path], flag: str = "-o", *, may_be_folder: bool = False) -> None:
+    """Refuse an output path that cannot be written or is an input. Call it before a build, so no time is lost."""
+    if path.is_dir() and not may_be_folder:
+        raise InvalidOptionsError(f"{flag} {str(path)!r} is a folder. Give a file's name.")
+    if path.exists() and any(path.samefile(source) for source in inputs):
+        raise InvalidOptionsError(f"{flag} {str(path)!r} is one of the inputs. Give the output another name.")
+    folder = path if path.is_dir() else next(parent for parent in path.resolve().parents if parent.exists())
+    if (path.is_dir() or not is_stream(path)) and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InvalidOptionsError(f"{flag} {str(path)!r} cannot be written in {str(folder)!r}. Choose another place.")
+
+
+def write_output(content: BinaryIO, path: Path) -> None:
+    with replacing(path) as file:
+        shutil.copyfileobj(content, file, CHUNK_BYTES)
 
 
 def file_sha256(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""A request made of local files."""
+"""A build request together with the local files that it names."""
 
 import mmap
 from collections.abc import Mapping
@@ -11,11 +11,14 @@ from trtcache.graph.locations import files_beside
 from trtcache.options import Options
 from trtcache.request import BuildRequest, validate
 
-_LOCATION_ENTRY = b"\n\x08location"  # how protobuf writes the key that every external tensor has
+_LOCATION_ENTRY = b"\n\x08location"  # Every tensor with external data has these bytes in its protobuf.
 
 
 class Submission:
-    """The files are hashed once, here. `request` names them by digest, and `files` gives each digest's path."""
+    """A model with its options and data, hashed once so that several calls can share the work.
+
+    `request` names the files by digest, `files` maps each digest to its path, and `paths` lists all the paths.
+    """
 
     def __init__(
         self,
@@ -27,7 +30,11 @@ class Submission:
         validation_data: StrPath | None = None,
         calibration_table: StrPath | None = None,
     ) -> None:
-        """`external_data` is by location in the model. Default: the files of those names beside it."""
+        """Hash the files. Data is a .npy, .npz or .zip file.
+
+        `external_data` maps each location that the model names to a file. By default the files are looked for beside
+        the model.
+        """
         options = options if isinstance(options, Options) else validate(Options, dict(options or {}))
         given = {
             "model": model,
@@ -50,7 +57,7 @@ class Submission:
 
 
 def external_locations(model: Path) -> list[str]:
-    """Most models have none, and a search shows that sooner than onnx loads. The cache itself parses every model."""
+    """List the model's external data files. A byte search comes first, to avoid importing onnx for most models."""
     with model.open("rb") as file:
         if not file.read(1):
             return []

@@ -1,4 +1,4 @@
-"""Uploads and downloads that outlast a bad connection."""
+"""Uploads and downloads, with retries and checksums."""
 
 import base64
 import hashlib
@@ -11,14 +11,14 @@ from typing import Any, BinaryIO
 import httpx
 
 from trtcache.client.files import CHUNK_BYTES, OnProgress, Transfer
-from trtcache.client.transport import PassingError, RetryPolicy, Transport, is_signed_redirect, retrying
+from trtcache.client.transport import RetryPolicy, TransientError, Transport, is_signed_redirect, with_retries
 from trtcache.errors import DigestMismatchError
 from trtcache.record import EngineFile
 
-_BUCKET_SILENCE_SECONDS = 10
+_BUCKET_TIMEOUT_SECONDS = 10
 
 
-def upload(transport: Transport, patience: RetryPolicy, digest: str, path: Path, progress: OnProgress) -> None:
+def upload(transport: Transport, policy: RetryPolicy, digest: str, path: Path, progress: OnProgress) -> None:
     changed = DigestMismatchError(f"{str(path)!r} changed while it was read, or on its way. Try again.")
 
     def chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
@@ -33,26 +33,29 @@ def upload(transport: Transport, patience: RetryPolicy, digest: str, path: Path,
         headers = {"Content-Length": str(size), "Content-Type": "application/octet-stream"}
         with (
             path.open("rb") as file,
-            transport.stream("PUT", f"/blobs/{digest}", patience, headers=headers, content=chunks(file, size)) as it,
+            transport.stream("PUT", f"/blobs/{digest}", policy, headers=headers, content=chunks(file, size)) as it,
         ):
             it.read()
 
     try:
-        retrying(attempt, patience)
+        with_retries(attempt, policy)
     except DigestMismatchError:
         raise changed from None
 
 
-def download_whole(
-    transport: Transport, patience: RetryPolicy, path: str, query: dict[str, Any], file: BinaryIO, progress: OnProgress
+def download_from_start(
+    transport: Transport, policy: RetryPolicy, path: str, query: dict[str, Any], file: BinaryIO, progress: OnProgress
 ) -> None:
-    """For what has no known digest to resume by. It is checked against the one that comes with it, if one does."""
+    """Download a file whose digest is not known in advance, so that a retry cannot resume and starts over.
+
+    The bytes are checked against the response's Repr-Digest header, if it has one.
+    """
 
     def attempt() -> None:
         file.seek(0)
         file.truncate()
         digest = hashlib.sha256()
-        with transport.stream("GET", path, patience, params=query) as response:
+        with transport.stream("GET", path, policy, params=query) as response:
             total = int(response.headers.get("content-length", 0))
             for chunk in response.iter_bytes():
                 file.write(chunk)
@@ -62,11 +65,11 @@ def download_whole(
         if response.headers.get("repr-digest", actual) != actual:
             raise DigestMismatchError(f"{path} was changed on its way from {transport.url}. Check any proxy there.")
 
-    retrying(attempt, patience)
+    with_retries(attempt, policy)
 
 
 def check_export(file: BinaryIO, engine: EngineFile) -> None:
-    """The engine is an export's last member."""
+    """Check that the last file in an export's tar is the expected engine."""
     file.seek(0)
     with suppress(tarfile.TarError, IndexError), tarfile.open(fileobj=file, mode="r:") as tar:
         member: Any = tar.extractfile(tar.getmembers()[-1])
@@ -76,7 +79,7 @@ def check_export(file: BinaryIO, engine: EngineFile) -> None:
 
 
 class Download:
-    """Completes a file that holds the start of an engine, or nothing."""
+    """A resumable download of an engine into a file, which may already hold the first bytes."""
 
     def __init__(self, transport: Transport, key: str, engine: EngineFile, file: BinaryIO, progress: OnProgress):
         self._transport = transport
@@ -87,22 +90,22 @@ class Download:
         self._digest = hashlib.sha256()
         self._may_use_bucket = True
 
-    def run(self, patience: RetryPolicy) -> None:
+    def run(self, policy: RetryPolicy) -> None:
         self._file.seek(0)
         while chunk := self._file.read(CHUNK_BYTES):
             self._digest.update(chunk)
-        for _ in range(2):  # what an earlier process left may be what is wrong
-            retrying(lambda: self._attempt(patience), patience, self._file.tell)
+        for _ in range(2):  # The second pass drops the bytes of an earlier process, which may be wrong.
+            with_retries(lambda: self._attempt(policy), policy, self._file.tell)
             if self._digest.hexdigest() == self._engine.sha256:
                 return
             self._start_over()
-            self._may_use_bucket = False  # the service checks what it sends, and sets damage aside
+            self._may_use_bucket = False  # Unlike the bucket, the server verifies what it sends.
         raise DigestMismatchError(
             f"Twice the bytes of the engine {self._key} from {self._transport.url} did not have its SHA-256, "
             f"{self._engine.sha256}. Nothing was written. Check any proxy on the way."
         )
 
-    def _attempt(self, patience: RetryPolicy) -> None:
+    def _attempt(self, policy: RetryPolicy) -> None:
         engine, file = self._engine, self._file
         if (start := file.tell()) >= engine.size:
             return
@@ -110,29 +113,29 @@ class Download:
         path, query = f"/engines/{self._key}/blob", {"sha256": engine.sha256}
         if not self._may_use_bucket:
             query["redirect"] = "false"
-        with self._transport.stream("GET", path, patience, params=query, headers=headers) as response:
+        with self._transport.stream("GET", path, policy, params=query, headers=headers) as response:
             if is_signed_redirect(response):
                 response.read()
-                self._take_from_bucket(response.headers["location"], patience)
+                self._append_from_bucket(response.headers["location"], policy)
             else:
-                self._take(response)
-        if file.tell() < engine.size:  # a proxy that gives no length can end early with no error
-            raise PassingError(self._transport.down(f"The download from {self._transport.url} broke off."))
+                self._append(response)
+        if file.tell() < engine.size:  # A response with no Content-Length can end early without an error.
+            raise TransientError(self._transport.down(f"The download from {self._transport.url} broke off."))
 
-    def _take_from_bucket(self, url: str, patience: RetryPolicy) -> None:
-        """With neither the token nor If-Range: the bucket has ETags of its own, and the URL holds the digest."""
-        start, timeout = self._file.tell(), min(patience.silence, _BUCKET_SILENCE_SECONDS)
+    def _append_from_bucket(self, url: str, policy: RetryPolicy) -> None:
+        """The bucket must not see the token. If-Range is left out too, as the URL already names the exact bytes."""
+        start, timeout = self._file.tell(), min(policy.read_timeout, _BUCKET_TIMEOUT_SECONDS)
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
         with (
             suppress(httpx.HTTPError, httpx.InvalidURL),
             httpx.stream("GET", url, headers=headers, timeout=timeout) as it,
         ):
-            self._take(it.raise_for_status())
-        if self._file.tell() <= start and self._may_use_bucket:  # this machine may have no way there
+            self._append(it.raise_for_status())
+        if self._file.tell() <= start and self._may_use_bucket:  # This machine may be unable to reach the bucket.
             self._may_use_bucket = False
-            self._attempt(patience)
+            self._attempt(policy)
 
-    def _take(self, response: httpx.Response) -> None:
+    def _append(self, response: httpx.Response) -> None:
         if response.status_code != 206:
             self._start_over()
         for chunk in response.iter_bytes():

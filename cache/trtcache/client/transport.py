@@ -1,8 +1,7 @@
-"""HTTP to one service: its problems become exceptions, and what may pass is tried again."""
+"""HTTP requests to one server. Error responses become exceptions, and transient failures are retried."""
 
 import logging
 import math
-import random
 import re
 import ssl
 import time
@@ -18,12 +17,12 @@ from pydantic import BaseModel, ValidationError
 from trtcache import errors
 from trtcache.errors import InvalidOptionsError, TrtcacheError, UnavailableError
 from trtcache.record import Failure
+from trtcache.support.retry import Backoff
 
 _Result = TypeVar("_Result")
 _Model = TypeVar("_Model", bound=BaseModel)
 
-_FIRST_PAUSE_SECONDS = 0.2
-_LONGEST_PAUSE_SECONDS = 10
+_BACKOFF = Backoff(first=0.2, longest=10)
 _CONNECT_SECONDS = 10
 _DOWN_STATUSES = (502, 503, 504)
 _BUSY_STATUSES = (408, 429)
@@ -33,11 +32,11 @@ _log = logging.getLogger("trtcache.client")
 
 
 class ServiceDownError(UnavailableError):
-    """No service answered, or it said that it cannot serve. Only this lets a local copy stand in."""
+    """The server is unreachable or cannot serve. After no other error does the client use a local copy."""
 
 
-class PassingError(Exception):
-    """An attempt failed in a way that a later one may not."""
+class TransientError(Exception):
+    """A failure that a retry may cure. The caller gets `error` once the time for retries is up."""
 
     def __init__(self, error: TrtcacheError, *, retry_after: float = 0, may_have_acted: bool = False) -> None:
         self.error = error
@@ -47,43 +46,46 @@ class PassingError(Exception):
 
 @dataclass(frozen=True)
 class RetryPolicy:
-    down: float  # seconds of attempts while the service is down
-    busy: float  # and while it says that it is busy
-    silence: float  # seconds that it may send nothing
+    """Time limits of a request, in seconds."""
+
+    while_down: float  # How long to retry while the server is down.
+    while_busy: float  # How long to retry while the server says that it is busy.
+    read_timeout: float  # How long the server may send nothing during one attempt.
 
 
 def is_signed_redirect(response: httpx.Response) -> bool:
-    """The service sends an engine's download on to its bucket."""
+    """Whether the server redirects an engine's download to a signed URL of its bucket."""
     return response.status_code == 307 and {"location", "repr-digest"} <= response.headers.keys()
 
 
 class Transport:
     def __init__(self, server: str, token: str | None) -> None:
         url = _parse_url(server)
-        self.url = str(url.copy_with(userinfo=b"")).rstrip("/")  # for messages, so with no password
-        headers = {"Accept-Encoding": "identity"}  # ranges count bytes as they are sent
+        self.url = str(url.copy_with(userinfo=b"")).rstrip("/")  # Messages show this URL, so it has no password.
+        headers = {"Accept-Encoding": "identity"}  # Compression would change the offsets of a Range.
         if token := (token or "").strip().removeprefix("\ufeff"):
             if not re.fullmatch(r"[!-~]+", token):
                 raise InvalidOptionsError("The token has spaces or other stray characters. Check TRTCACHE_TOKEN.")
             headers["Authorization"] = f"Bearer {token}"
-        # Certificates take long to load, and plain HTTP never meets one, as it follows no redirect.
+        # Certificates are slow to load. An http:// server needs none, because this client follows no redirects.
         self._http = httpx.Client(base_url=url, headers=headers, verify=url.scheme == "https")
 
     def close(self) -> None:
         self._http.close()
 
     @contextmanager
-    def stream(self, method: str, path: str, patience: RetryPolicy, **arguments: Any) -> Iterator[httpx.Response]:
-        """One attempt."""
+    def stream(self, method: str, path: str, policy: RetryPolicy, **arguments: Any) -> Iterator[httpx.Response]:
+        """Send a request once, and yield its response with the body still unread."""
         timeout = httpx.Timeout(
-            None if math.isinf(patience.silence) else patience.silence, connect=min(_CONNECT_SECONDS, patience.silence)
+            None if math.isinf(policy.read_timeout) else policy.read_timeout,
+            connect=min(_CONNECT_SECONDS, policy.read_timeout),
         )
         query = {name: value for name, value in arguments.pop("params", {}).items() if value is not None}
         try:
             with self._http.stream(method, path, params=query, timeout=timeout, **arguments) as response:
                 if not response.is_success and response.status_code != 304 and not is_signed_redirect(response):
                     response.read()
-                    raise self._refusal(response)
+                    raise self._error_for(response)
                 yield response
         except (UnicodeEncodeError, httpx.InvalidURL):
             raise InvalidOptionsError("An argument is not Unicode, or is far too long. Give plain text.") from None
@@ -95,78 +97,89 @@ class Transport:
                 ) from error
             down = self.down(f"The service at {self.url} does not answer: {reason}. Check that it runs there.")
             was_sent = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-            raise PassingError(down, may_have_acted=was_sent) from error
+            raise TransientError(down, may_have_acted=was_sent) from error
 
     def call(
-        self, method: str, path: str, patience: RetryPolicy, *, repeatable: bool = True, **arguments: Any
+        self, method: str, path: str, policy: RetryPolicy, *, repeatable: bool = True, **arguments: Any
     ) -> httpx.Response:
-        """A request that is not `repeatable` is sent again only if the service certainly did not act on it."""
+        """Send a request with retries, and read its response.
+
+        A request that is not `repeatable` is retried only if the server certainly did not act on it.
+        """
 
         def attempt() -> httpx.Response:
             try:
-                with self.stream(method, path, patience, **arguments) as response:
+                with self.stream(method, path, policy, **arguments) as response:
                     response.read()
                     return response
-            except PassingError as passing:
-                if passing.may_have_acted and not repeatable:
+            except TransientError as failure:
+                if failure.may_have_acted and not repeatable:
                     raise self.down(
                         f"The answer of {self.url} to {method} {path} was lost. The change may have been made; look "
                         "before you repeat it."
-                    ) from passing.__cause__
+                    ) from failure.__cause__
                 raise
 
-        return retrying(attempt, patience)
+        return with_retries(attempt, policy)
 
     def parse(self, kind: type[_Model], response: httpx.Response) -> _Model:
         try:
             return kind.model_validate_json(response.content)
         except ValidationError as error:
-            raise self.stranger(response) from error
+            raise self.unexpected_response(response) from error
 
     def down(self, detail: str) -> ServiceDownError:
         return ServiceDownError(detail, server=self.url)
 
-    def stranger(self, response: httpx.Response) -> TrtcacheError:
+    def unexpected_response(self, response: httpx.Response) -> TrtcacheError:
         moved = f" It points to {response.headers['location']!r:.200}." if response.has_redirect_location else ""
         return _PROXY_REFUSALS.get(response.status_code, UnavailableError)(
             f"{self.url} answered {response.request.method} {response.request.url.path!r:.200} with status "
             f"{response.status_code}, and not as trtcache does.{moved} Check the address, and any proxy on the way."
         )
 
-    def _refusal(self, response: httpx.Response) -> Exception:
-        status, is_own = response.status_code, True
+    def _error_for(self, response: httpx.Response) -> Exception:
+        status, is_from_trtcache = response.status_code, True
         try:
             problem = Failure.model_validate_json(response.content)
             extra = problem.model_dump(exclude={"code", "detail", "retryable", "type", "title", "status"})
             error = errors.error_class(problem.code)(problem.detail, **extra)
         except ValidationError:
-            error, is_own = self.stranger(response), False
+            error, is_from_trtcache = self.unexpected_response(response), False
         if status in _DOWN_STATUSES:
-            detail = error.detail if is_own else f"The service at {self.url} is down: a proxy gives status {status}."
+            detail = (
+                error.detail
+                if is_from_trtcache
+                else f"The service at {self.url} is down: a proxy gives status {status}."
+            )
             error = self.down(detail)
         elif status not in _BUSY_STATUSES:
             return error
-        return PassingError(error, retry_after=_retry_after(response), may_have_acted=not is_own)
+        return TransientError(error, retry_after=_retry_after(response), may_have_acted=not is_from_trtcache)
 
 
-def retrying(attempt: Callable[[], _Result], patience: RetryPolicy, mark: Callable[[], int] = lambda: 0) -> _Result:
-    """The time runs from the first failure, and anew whenever `mark` shows that an attempt got further than any."""
-    best, since, pause = -1, 0.0, 0.0
+def with_retries(
+    attempt: Callable[[], _Result], policy: RetryPolicy, position: Callable[[], int] = lambda: 0
+) -> _Result:
+    """Call `attempt` until it raises no TransientError, or until the policy's time since the first failure is up.
+
+    `position` tells how many bytes a download has. Whenever that number grows, the time and the pauses start over.
+    """
+    furthest, since, failures = -1, 0.0, 0
     while True:
         try:
             return attempt()
-        except PassingError as passing:
-            if (reached := mark()) > best:
-                best, since, pause = reached, time.monotonic(), _FIRST_PAUSE_SECONDS
-            allowed = patience.down if isinstance(passing.error, ServiceDownError) else patience.busy
+        except TransientError as failure:
+            if (reached := position()) > furthest:
+                furthest, since, failures = reached, time.monotonic(), 0
+            failures += 1
+            allowed = policy.while_down if isinstance(failure.error, ServiceDownError) else policy.while_busy
             left = since + allowed - time.monotonic()
-            if left <= passing.retry_after:
-                raise passing.error from passing.__cause__
-            # Spread out, so that a fleet does not return all at once.
-            seconds = min(passing.retry_after + random.uniform(pause / 2, pause), left)
-            _log.info("%s Trying again in %.1f s.", passing.error.detail, seconds)
+            if left <= failure.retry_after:
+                raise failure.error from failure.__cause__
+            seconds = min(failure.retry_after + _BACKOFF.pause(failures), left)
+            _log.info("%s Trying again in %.1f s.", failure.error.detail, seconds)
         time.sleep(seconds)
-        pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
 
 def _retry_after(response: httpx.Response) -> float:
@@ -184,8 +197,8 @@ def _parse_url(server: str) -> httpx.URL:
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
         url.raw_host.decode().encode("idna")
-        is_sound = url.scheme in ("http", "https") and bool(url.host) and 0 < (url.port or 80) < 65536
-        if is_sound and not (url.query or url.fragment or "%" in url.host):
+        is_valid = url.scheme in ("http", "https") and bool(url.host) and 0 < (url.port or 80) < 65536
+        if is_valid and not (url.query or url.fragment or "%" in url.host):
             return url
     except (httpx.InvalidURL, UnicodeError):
         pass

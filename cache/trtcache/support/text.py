@@ -6,3 +6,9 @@ import json
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     return data.decode(json.detect_encoding(data), errors)
+
+
+def format_size(size: int) -> str:
+    """Write a number of bytes for people, such as 1.5 GB."""
+    power = min((len(str(size)) - 1) // 3, 5)
+    return f"{size / 1000**power:.1f} {'kMGTP'[power - 1]}B" if power else f"{size} B"

@@ -1,1 +1,1 @@
-"""The command line. Commands import what they need when they run, so that --help is quick."""
+"""The command line. A command parses its flags, calls an operation and prints the result."""

@@ -1,4 +1,4 @@
-"""`trtcache doctor --build`: the real command on a small model, in a cache directory that is then removed."""
+"""`trtcache doctor --build`, which runs `trtcache build` on a small model in a temporary cache directory."""
 
 import json
 import os
@@ -15,41 +15,43 @@ from trtcache.record import Failure, Record
 from trtcache.store.durable import private_folder
 from trtcache.store.layout import Layout
 from trtcache.support.checksums import FileDigest
+from trtcache_service.build.host.survey import Survey
 from trtcache_service.build.host.targets import available_targets
-from trtcache_service.doctor.checks import Finding, Patient
+from trtcache_service.doctor.findings import Finding
+from trtcache_service.settings import Settings
 
 _BUILD = (sys.executable, "-P", "-c", "from trtcache_service.cli.main import main; main()", "build")
 _INT8 = ("--precision=int8", "--calibration-data=samples.npy", "--min-cosine=0.9")
-_LEAST_COSINE = 0.9
+_MIN_COSINE = 0.9
 
 
-def check_builds(patient: Patient) -> Iterator[Finding]:
-    if patient.survey is None or patient.survey.fault:
+def check_builds(settings: Settings, survey: Survey | None) -> Iterator[Finding]:
+    if survey is None or survey.fault:
         yield Finding("build", "problem", "It was not tried. Mend the problems above first.")
         return
     with ExitStack() as stack:
         try:
-            (layout := Layout(patient.settings.cache_dir)).create()
+            (layout := Layout(settings.cache_dir)).create()
         except TrtcacheError:
             yield Finding("build", "problem", "It was not tried, as the cache directory cannot be written.")
             return
-        # On the cache's own filesystem, whose locks and renames are part of what is proved.
+        # The folder is on the cache's filesystem, so that the build also tests its locks and renames.
         folder = stack.enter_context(private_folder(layout))
         index = stack.enter_context(tempfile.TemporaryDirectory())
-        write_inputs(folder)
-        targets = available_targets(patient.survey)
+        write_sample_model(folder)
+        targets = available_targets(survey)
         for target in targets:
             flags = [f"--index-dir={index}", f"--backend={target.backend}"]
             flags += [f"--gpus={','.join(str(gpu.index) for gpu in target.devices)}"] if target.devices else []
             where = f" on {target.gpu}" if len(targets) > 1 else ""
-            yield _attempt(f"build fp32{where}", folder, flags)
-            yield _attempt(f"cache hit{where}", folder, flags, must_hit=True)
-            yield _attempt(f"build int8{where}", folder, [*flags, *_INT8])
+            yield _check_build(f"build fp32{where}", folder, flags)
+            yield _check_build(f"cache hit{where}", folder, flags, must_hit=True)
+            yield _check_build(f"build int8{where}", folder, [*flags, *_INT8])
             if target.has(Feature.NATIVE_CALIBRATION):
-                yield _attempt(f"build native{where}", folder, [*flags, *_INT8, "--calibration-method=native"])
+                yield _check_build(f"build native{where}", folder, [*flags, *_INT8, "--calibration-method=native"])
 
 
-def _attempt(check: str, folder: Path, flags: list[str], *, must_hit: bool = False) -> Finding:
+def _check_build(check: str, folder: Path, flags: list[str], *, must_hit: bool = False) -> Finding:
     try:
         record = _build(folder, flags)
     except TrtcacheError as error:
@@ -64,14 +66,14 @@ def _attempt(check: str, folder: Path, flags: list[str], *, must_hit: bool = Fal
     detail = f"{record.engine.size:,} bytes in {record.build_seconds:.1f} s"
     if record.accuracy is None or (on_gpu := record.accuracy.gpu) is None:
         return Finding(check, "ok", f"{detail}; not loaded or run, for want of a GPU")
-    if on_gpu.cosine is None or on_gpu.cosine < _LEAST_COSINE:
+    if on_gpu.cosine is None or on_gpu.cosine < _MIN_COSINE:
         remedy = "The engine does not follow its model; reinstall TensorRT and the driver."
         return Finding(check, "problem", " ".join([f"{on_gpu.summary()}.", remedy, *record.warnings]))
     return Finding(check, "ok", f"{detail}. {on_gpu.summary()}")
 
 
 def _build(folder: Path, flags: list[str]) -> Record:
-    # Without the settings, which could send the build to a server or its result to a bucket.
+    # TRTCACHE_* variables are dropped, as they could send the build to a server or its result to a bucket.
     environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("TRTCACHE_")}
     command = [*_BUILD, "model.onnx", "--json", "--output=model.engine", "--cache-dir=cache", *flags]
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
@@ -84,7 +86,7 @@ def _build(folder: Path, flags: list[str]) -> Record:
     return Record(**members)
 
 
-def write_inputs(folder: Path) -> None:
+def write_sample_model(folder: Path) -> None:
     import numpy as np
     import onnx
     from onnx import helper, numpy_helper

@@ -1,4 +1,4 @@
-"""The lock file: for each engine of a matrix, its key and the digest of its bytes. Nothing in it is of one machine."""
+"""The lock file, which holds each engine's key and SHA-256. It is meant to be committed, so it has no local paths."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from trtcache.record import Record
 from trtcache.request import validate
 from trtcache.section import AnyCase, Section
 from trtcache.target import Target
-from trtcache_service.sync.matrix import NAME, read_toml, within
+from trtcache_service.sync.matrix import NAME, locating_errors, read_toml
 
 VERSION = 1
 
@@ -21,10 +21,10 @@ _Hex = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$"), AnyCase]
 
 
 class NewerLockError(InvalidOptionsError):
-    """Unlike a damaged one, such a file is not written over."""
+    """A newer trtcache wrote the lock file. Unlike a damaged file, it must not be overwritten."""
 
 
-class Locked(Section):
+class LockedEngine(Section):
     key: _Hex
     sha256: _Hex
     size: int = Field(ge=0)
@@ -45,7 +45,7 @@ class _File(Section):
     engines: dict[str, dict[str, Any]]
 
 
-Lock = dict[str, Locked]  # by model/precision/target
+LockedEngines = dict[str, LockedEngine]  # The names have the form model/precision/target.
 
 
 def lock_path(matrix_path: Path) -> Path:
@@ -57,25 +57,25 @@ def engine_path(folder: Path, name: str) -> Path:
     return folder / model / f"{precision}-{target}.engine"
 
 
-def read_lock(path: Path) -> Lock:
+def read_lock(path: Path) -> LockedEngines:
     if not path.exists():
         raise NotFoundError(f"There is no lock file {str(path)!r}. `trtcache sync` writes it.")
     members = read_toml(path)
     if isinstance(version := members.get("version"), int) and version > VERSION:
         raise NewerLockError(f"{str(path)!r} is of version {version}, which a newer trtcache wrote. Upgrade.")
-    with within(path):
+    with locating_errors(path):
         engines = validate(_File, members).engines
         for name in engines:
             if not re.fullmatch(f"{NAME}/[a-z0-9]+/{NAME}", name):
                 raise InvalidOptionsError(f"{name!r:.200} is not model/precision/target. Run `trtcache sync`.")
     lock = {}
     for name, given in engines.items():
-        with within(path, f'engines."{name}"'):
-            lock[name] = validate(Locked, given)
+        with locating_errors(path, f'engines."{name}"'):
+            lock[name] = validate(LockedEngine, given)
     return lock
 
 
-def lock_text(lock: Lock) -> str:
+def lock_text(lock: LockedEngines) -> str:
     lines = [_HEADING, f"version = {VERSION}"]
     for name, locked in sorted(lock.items()):
         lines += ["", f'[engines."{name}"]', *_pairs(locked.model_dump())]
@@ -83,7 +83,7 @@ def lock_text(lock: Lock) -> str:
 
 
 def _pairs(members: dict[str, Any]) -> list[str]:
-    """JSON writes these strings, numbers and lists as TOML does."""
+    """Write `name = value` lines. For strings, numbers and lists, JSON is also valid TOML."""
     return [
         f"{name} = "
         + (f"{{ {', '.join(_pairs(it))} }}" if isinstance(it, dict) else json.dumps(it, ensure_ascii=False))

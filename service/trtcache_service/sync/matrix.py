@@ -1,4 +1,4 @@
-"""engines.toml: models, precisions and targets, and the engines that they multiply to."""
+"""Reading engines.toml. Its "matrix" is one engine for each combination of a model, a precision and a target."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from trtcache.support.text import decode_text
 
 MAX_FILE_BYTES = 4 << 20
 MAX_ENGINES = 4096
-NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"  # names become those of files
+NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"  # Names become parts of file paths.
 
 _DEFAULT_TARGET = "default"
 _STRING_OR_NO_BREAK_SPACE = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?)|\xa0""")
@@ -49,23 +49,23 @@ class _Model(Section):
 
 
 @dataclass(frozen=True)
-class Cell:
+class MatrixEntry:
     """One engine of the matrix."""
 
     name: str  # model/precision/target
-    model: str  # a path, or an address on the Hub
-    files: dict[str, Path]  # the data and the table, by their names in a request
+    model: str  # A path, or an hf:// address.
+    files: dict[str, Path]  # Keyword arguments of `Submission`, such as calibration_data.
     options: Options
 
 
 @dataclass(frozen=True)
 class Matrix:
-    cells: list[Cell]
+    entries: list[MatrixEntry]
     output: Path | None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Takes UTF-8 and UTF-16, with or without a BOM, and any line ends."""
+    """Parse a TOML file in UTF-8 or UTF-16, with or without a BOM, and with any line endings."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -79,7 +79,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidOptionsError(f"Line {line} of {str(path)!r} is not UTF-8. Save the file as that.") from None
     try:
-        members: dict[str, Any] = json.loads(json.dumps(_parse(text), default=str))  # a date is its text
+        members: dict[str, Any] = json.loads(json.dumps(_parse(text), default=str))  # Dates become strings.
     except (ValueError, RecursionError) as error:
         place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
         lines = text.split("\n")
@@ -94,13 +94,13 @@ def read_toml(path: Path) -> dict[str, Any]:
 def _parse(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
-    except tomllib.TOMLDecodeError:  # text that is pasted from a web page has no-break spaces
+    except tomllib.TOMLDecodeError:  # Text pasted from a web page may have no-break spaces.
         return tomllib.loads(_STRING_OR_NO_BREAK_SPACE.sub(lambda found: found[1] or " ", text))
 
 
 @contextmanager
-def within(path: Path, table: str = "") -> Iterator[None]:
-    """Says where in the file a fault is."""
+def locating_errors(path: Path, table: str = "") -> Iterator[None]:
+    """Add the file's name, and the table's, to an InvalidOptionsError from the block."""
     try:
         yield
     except InvalidOptionsError as error:
@@ -108,43 +108,43 @@ def within(path: Path, table: str = "") -> Iterator[None]:
 
 
 def read_matrix(path: Path) -> Matrix:
-    """No model is opened. Paths count from the file's folder."""
+    """Read and check the file, without opening any model. Its paths are relative to its folder."""
     members = read_toml(path)
-    with within(path):
+    with locating_errors(path):
         file = validate(_File, members)
         if not file.models:
             raise InvalidOptionsError('There is no model. Add [models.NAME], with path = "model.onnx".')
         _check_names("models", file.models)
         _check_names("targets", file.targets)
-    with within(path, "options"):
+    with locating_errors(path, "options"):
         shared = _options(file.options)
     targets = {}
     for name, given in (file.targets or {_DEFAULT_TARGET: {}}).items():
-        with within(path, f"targets.{name}"):
+        with locating_errors(path, f"targets.{name}"):
             targets[name] = validate(TargetOptions, given)
-    cells: list[Cell] = []
+    entries: list[MatrixEntry] = []
     for name, given in file.models.items():
-        with within(path, f"models.{name}"):
+        with locating_errors(path, f"models.{name}"):
             model = validate(_Model, given)
             options = validate(Options, _merged(shared, _options(model.options)))
             chosen = {it: targets[it] for it in _target_names(model.targets, list(targets))}
-        cells += _cells(path.parent, name, model, options, model.precisions or file.precisions, chosen)
-        if len(cells) > MAX_ENGINES:
+        entries += _entries(path.parent, name, model, options, model.precisions or file.precisions, chosen)
+        if len(entries) > MAX_ENGINES:
             raise TooLargeError(f"{str(path)!r} lists over {MAX_ENGINES} engines. Split it into several files.")
-    return Matrix(cells, None if file.output is None else _resolved(path.parent, file.output))
+    return Matrix(entries, None if file.output is None else _resolved(path.parent, file.output))
 
 
-def _cells(
+def _entries(
     folder: Path,
     name: str,
     model: _Model,
     options: Options,
     precisions: list[Precision],
     targets: dict[str, TargetOptions],
-) -> Iterator[Cell]:
+) -> Iterator[MatrixEntry]:
     source = model.path if model.path.lower().startswith("hf://") else str(_resolved(folder, model.path))
     for precision in dict.fromkeys(precisions):
-        # What serves another of the precisions is left out, as it would only draw a warning.
+        # Files and options that this precision does not use are left out, as they would cause a warning.
         files = {
             "calibration_data": model.calibration_data if precision != "fp32" else None,
             "validation_data": model.validation_data,
@@ -157,13 +157,13 @@ def _cells(
         }
         paths = {part: _resolved(folder, text) for part, text in files.items() if text}
         for target, wanted in targets.items():
-            yield Cell(
+            yield MatrixEntry(
                 f"{name}/{precision}/{target}", source, paths, options.model_copy(update=changes | {"target": wanted})
             )
 
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
-    """Checked, and with the names in one letter case."""
+    """Validate an options table, and return it with its names in lower case."""
     options = validate(Options, given)
     for option, place in _FROM_THE_MATRIX.items():
         if option in options.model_fields_set:
@@ -175,7 +175,7 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections and labels merge. Whatever lies within one, such as a recipe, is replaced whole."""
+    """Lay a model's options over the shared options, one level deep: a value such as `preprocess` is replaced."""
     return {**shared} | {name: shared.get(name, {}) | it if isinstance(it, dict) else it for name, it in own.items()}
 
 
@@ -201,5 +201,5 @@ def _target_names(wanted: list[str] | None, known: list[str]) -> list[str]:
 
 
 def _resolved(folder: Path, text: str) -> Path:
-    text = text.strip().replace("\\", "/")  # the file is shared with people on Windows
+    text = text.strip().replace("\\", "/")  # The file may have been written on Windows.
     return Path.home() / text[2:] if text.startswith("~/") else folder / text

@@ -15,7 +15,7 @@ class ModelFacts:
 
     @cached_property
     def _model(self) -> "Model":
-        from trtcache_service.cli.sources import open_source
+        from trtcache_service.sources import open_source
 
         return open_source(self._name).model
 

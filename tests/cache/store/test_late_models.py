@@ -5,7 +5,7 @@ import pytest
 from tests.support.desk import Order
 from trtcache.errors import BuildFailedError
 from trtcache.record import Failure
-from trtcache_service.cli.local_cache import LocalCache
+from trtcache_service.local_cache import LocalCache
 
 
 @pytest.mark.parametrize("status", ["queued", "failed", "cancelled"])
@@ -20,7 +20,7 @@ def test_the_engine_can_be_fetched_however_that_job_fares(desk, folder, status):
     record = desk.service.record(built.key)
     assert (record.status, record.engine, record.links["blob"]) == (status, built.engine, built.links["blob"])
     for name, sha256 in (("pulled", None), ("locked", built.engine.sha256)):
-        LocalCache(desk.service).fetch(built.key, folder / name, sha256=sha256)
+        LocalCache.fetch(desk.service, built.key, folder / name, sha256=sha256)
         assert (folder / name).read_bytes() == desk.engine(built.key)
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from trtcache_service.cli.app import app
+from trtcache_service.cli.main import app
 
 
 @pytest.fixture

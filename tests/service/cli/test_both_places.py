@@ -16,8 +16,8 @@ from tests.support import models
 from tests.support.desk import flip
 from tests.support.paths import DOCS
 from trtcache import Progress
-from trtcache_service.cli.app import COMMANDS
-from trtcache_service.cli.progress import progress_display
+from trtcache.cli.output import progress_display
+from trtcache_service.cli.commands import COMMANDS
 
 
 def save(content, name="model.onnx"):

@@ -100,7 +100,7 @@ def test_a_fault_is_one_line_with_its_remedy(tmp_path, arguments, words):
     [
         ("import trtcache", "onnx onnxruntime fastapi tensorrt_rtx"),
         (
-            "from trtcache_service.cli.app import app; app(['--help'], standalone_mode=False)",
+            "from trtcache_service.cli.main import app; app(['--help'], standalone_mode=False)",
             "onnx onnxruntime fastapi tensorrt_rtx pydantic httpx rich",
         ),
         ("import trtcache_service.api.app", "onnxruntime tensorrt_rtx"),

@@ -3,7 +3,7 @@ import pytest
 from tests.support import models
 from trtcache import Options, errors
 from trtcache_service.cli.connection import CacheLocation
-from trtcache_service.cli.submissions import submission_of
+from trtcache_service.sources import submission_of
 
 
 def test_a_directory_and_a_service_answer_alike(server, tmp_path):

@@ -4,7 +4,8 @@ import pytest
 
 from tests.service.build.partition.helpers import parsed
 from trtcache.client.submission import Submission
-from trtcache_service.cli.local_cache import open_local_cache
+from trtcache_service.local_cache import LocalCache
+from trtcache_service.settings import Settings
 
 
 def _interrupt(_):
@@ -14,16 +15,16 @@ def _interrupt(_):
 def test_a_wait_takes_over_the_parts_of_a_stopped_command_and_shows_their_progress(tmp_path, monkeypatch):
     model = parsed("(float[2,2,2] x) => (float[2] y) {a = Abs(x)  b = Sqrt(a)  c = Tanh(b)  y = Det(c)}")
     (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    with open_local_cache(cache_dir=tmp_path / "cache") as cache:
+    with LocalCache(Settings(cache_dir=tmp_path / "cache")) as cache:
         with monkeypatch.context() as stopped:
             key = cache.build(Submission(path, {"partition": True}), wait=False).key
-            stopped.setattr(cache.service.runner, "_own", lambda _: None)  # so the part's job is left with no process
+            stopped.setattr(cache.runner, "_own", lambda _: None)  # so the part's job is left with no process
             while not (record := cache.record(key)).parts:
                 assert record.is_active
                 time.sleep(0.05)
-        assert cache.service.store.jobs.get(record.parts[0].key).status == "queued"
+        assert cache.store.jobs.get(record.parts[0].key).status == "queued"
         polls = iter(range(1500))  # so that a wait with no end fails
-        monkeypatch.setattr(cache.service, "record", lambda it, read=cache.service.record: (next(polls), read(it))[1])
+        monkeypatch.setattr(cache, "record", lambda it, read=cache.record: (next(polls), read(it))[1])
         with pytest.raises(InterruptedError):  # at the part's first progress, which spares the test its build
             cache.wait(key, progress=_interrupt)
-        assert cache.service.store.jobs.get(record.parts[0].key).status == "building"
+        assert cache.store.jobs.get(record.parts[0].key).status == "building"

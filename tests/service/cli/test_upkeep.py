@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from tests.support import models
 from tests.support.desk import Desk, Order, flip
 from tests.support.server import Server, eventually, problem
-from trtcache_service.cli.app import app
+from trtcache_service.cli.main import app
 from trtcache_service.tokens import create_token
 
 

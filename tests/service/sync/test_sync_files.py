@@ -5,12 +5,12 @@ import pytest
 from tests.cache.keys.machines import classic
 from tests.service.trtexec.commands import blocks
 from trtcache.errors import InvalidOptionsError, TooLargeError, TrtcacheError
-from trtcache_service.sync.lock import Locked, NewerLockError, lock_text, read_lock
+from trtcache_service.sync.lock import LockedEngine, NewerLockError, lock_text, read_lock
 from trtcache_service.sync.matrix import read_matrix
 
 (EXAMPLE,) = blocks("guides/sync.md", "toml")
 MODEL = '[models.m]\npath = "m.onnx"\n'
-LOCKED = Locked(key="a" * 64, sha256="b" * 64, size=5, graph_hash="c" * 64, target=classic().own())
+LOCKED = LockedEngine(key="a" * 64, sha256="b" * 64, size=5, graph_hash="c" * 64, target=classic().own())
 SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
@@ -31,23 +31,23 @@ def matrix_of(tmp_path):
 
 
 def test_the_matrix_multiplies_out(matrix_of, tmp_path):
-    cells = matrix_of(EXAMPLE).cells
-    assert [(it.name, it.options.precision, it.options.target.compute_capability) for it in cells] == [
+    entries = matrix_of(EXAMPLE).entries
+    assert [(it.name, it.options.precision, it.options.target.compute_capability) for it in entries] == [
         ("encoder/fp16/ampere", "fp16", ["8.0", "8.6"]),
         ("encoder/fp16/ada", "fp16", ["8.9"]),
         ("detector/fp16/ada", "fp16", ["8.9"]),
         ("detector/int8/ada", "int8", ["8.9"]),
     ]
-    assert (Path(cells[3].model), cells[3].files) == (
+    assert (Path(entries[3].model), entries[3].files) == (
         tmp_path / "models/detector.onnx",
         {"calibration_data": tmp_path / "data/samples.npy"},
     )
-    assert [it.name for it in matrix_of(MODEL).cells] == ["m/fp32/default"]
+    assert [it.name for it in matrix_of(MODEL).entries] == ["m/fp32/default"]
 
 
 def test_a_models_options_win_field_by_field_and_reach_the_precisions_that_use_them(matrix_of):
     shared = 'precisions = ["fp32", "int8"]\n[options]\nremainder = "fp16"\nbuilder = {tf32 = false, sparsity = true}\n'
-    plain, low = matrix_of(f'{shared}{MODEL}calibration_table = "t"\noptions.Builder.Sparsity = false').cells
+    plain, low = matrix_of(f'{shared}{MODEL}calibration_table = "t"\noptions.Builder.Sparsity = false').entries
     assert low.options.builder.model_dump(exclude_defaults=True) == {"tf32": False}
     assert [(it.options.remainder, list(it.files)) for it in (plain, low)] == [
         ("fp32", []),

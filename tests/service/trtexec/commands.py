@@ -6,7 +6,7 @@ import shlex
 from typer.testing import CliRunner
 
 from tests.support.paths import DOCS
-from trtcache_service.cli.app import app
+from trtcache_service.cli.main import app
 
 
 def invoke(*arguments):

@@ -5,18 +5,25 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from trtcache_service.cli import common
-from trtcache_service.cli.connection import CacheLocation, whole_key
+from trtcache.cli.output import print_table, reported_failures
+from trtcache_service.cli.connection import CacheLocation, expand_key
+from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.groups import with_flag_groups
 
 if TYPE_CHECKING:
     from trtcache.aliases import Alias, Revision
-    from trtcache.client.routes import Expected
+    from trtcache.client.client import Expected
 
-app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Movable names, each for one engine for each target.")
+app = Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Manage aliases. An alias is a name, such as detector:prod, that points at one engine for each target.",
+)
 
-_Name = Annotated[str, Argument(help="NAME or NAME:TAG, such as detector:prod.")]
-_IfMatch = Annotated[int | None, Option(min=0, help="Only if the alias is at this revision; 0: if there is none.")]
+_Name = Annotated[str, Argument(help="The alias, as NAME or NAME:TAG, such as detector:prod.")]
+_IfMatch = Annotated[
+    int | None, Option(min=0, help="Fail unless the alias is at this revision. 0 means that it must not exist.")
+]
 
 
 @app.command("set")
@@ -24,14 +31,14 @@ _IfMatch = Annotated[int | None, Option(min=0, help="Only if the alias is at thi
 def set_alias(
     *,
     name: _Name,
-    keys: Annotated[list[str], Argument(help="One for each target. Their first digits will do.")],
+    keys: Annotated[list[str], Argument(help="Engine keys or their first digits, one for each target.")],
     if_match: _IfMatch = None,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
-    """Point an alias at these engines, and at no others."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        alias = cache.set_alias(name, [whole_key(cache, key) for key in keys], expected=_expected(if_match))
+    """Point an alias at these engines, in place of its present engines."""
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        alias = cache.set_alias(name, [expand_key(cache, key) for key in keys], expected=_expected(if_match))
     _print(alias, as_json=as_json)
 
 
@@ -39,7 +46,7 @@ def set_alias(
 @with_flag_groups
 def show(*, name: _Name, as_json: common.AsJson = False, location: CacheLocation) -> None:
     """Show an alias's revision and engines."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         _print(cache.alias(name), as_json=as_json)
 
 
@@ -47,7 +54,7 @@ def show(*, name: _Name, as_json: common.AsJson = False, location: CacheLocation
 @with_flag_groups
 def history(*, name: _Name, as_json: common.AsJson = False, location: CacheLocation) -> None:
     """Show every revision of an alias, newest first."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         _print(cache.alias(name), as_json=as_json, with_history=True)
 
 
@@ -55,8 +62,8 @@ def history(*, name: _Name, as_json: common.AsJson = False, location: CacheLocat
 @with_flag_groups
 def list_aliases(*, as_json: common.AsJson = False, location: CacheLocation) -> None:
     """List all aliases."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        aliases = cache.aliases()
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        aliases = cache.list_aliases()
     if as_json:
         print(json.dumps({"items": [alias.model_dump(mode="json") for alias in aliases]}, indent=2))
     else:
@@ -68,13 +75,15 @@ def list_aliases(*, as_json: common.AsJson = False, location: CacheLocation) -> 
 def rollback(
     *,
     name: _Name,
-    to: Annotated[int | None, Option(min=1, max=10**18, help="A revision. Default: the one before.")] = None,
+    to: Annotated[
+        int | None, Option(min=1, max=10**18, help="The revision to go back to. Default: the previous one.")
+    ] = None,
     if_match: _IfMatch = None,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
-    """Make a new revision with the engines of an earlier one."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+    """Go back to the engines of an earlier revision. The rollback is itself a new revision."""
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         _print(cache.roll_back_alias(name, to, expected=_expected(if_match)), as_json=as_json)
 
 
@@ -82,7 +91,7 @@ def rollback(
 @with_flag_groups
 def delete(*, name: _Name, if_match: _IfMatch = None, as_json: common.AsJson = False, location: CacheLocation) -> None:
     """Delete an alias. Its engines stay, and a rollback brings it back."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         cache.delete_alias(name, expected=_expected(if_match))
     if as_json:
         print(json.dumps({"name": name.strip().lower(), "deleted": True}))
@@ -106,4 +115,4 @@ def _print_table(revisions: list[tuple[str, "Revision"]]) -> None:
         for cells in [(engine.key[:12], engine.describe()) for engine in it.engines]
         or [("damaged" if it.damaged else "deleted", "")]
     ]
-    common.print_table(["ALIAS", "REVISION", "UPDATED", "KEY", "TARGET"], rows)
+    print_table(["ALIAS", "REVISION", "UPDATED", "KEY", "TARGET"], rows)

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from trtcache.cli.output import ExitStatus, print_table, print_warnings, progress_display, reported_failures
 from trtcache.errors import listed
-from trtcache_service.cli import common
 from trtcache_service.cli.connection import CacheLocation
+from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.groups import with_flag_groups
 from trtcache_service.cli.flags.request import LocalSettings, ModelFlags, TargetFlags, submission_from
-from trtcache_service.cli.progress import progress_display
 
 if TYPE_CHECKING:
     from trtcache.parts import Analysis
@@ -20,36 +20,36 @@ def analyze(
     *,
     source: ModelFlags,
     target: TargetFlags,
-    exit_code: Annotated[bool, Option("--exit-code", help="Exit with 3 unless it is wholly supported.")] = False,
+    exit_code: Annotated[bool, Option("--exit-code", help="Exit with status 3 if any node is unsupported.")] = False,
     as_json: common.AsJson = False,
     location: CacheLocation,
     settings: LocalSettings,
 ) -> None:
-    """List the nodes that TensorRT does not support, and the groups that it does. Nothing is built."""
+    """List the nodes that TensorRT does not support, and the groups of nodes that it does. Nothing is built."""
     with (
-        common.reported_failures(as_json=as_json),
+        reported_failures(as_json=as_json),
         submission_from(source, target) as submission,
         location.open(**vars(settings)) as cache,
         progress_display() as show,
     ):
         analysis = cache.analyze(submission, progress=show)
-    common.print_warnings(analysis.warnings)
+    print_warnings(analysis.warnings)
     if as_json:
         print(analysis.model_dump_json(indent=2))
     elif analysis.supported:
         print(f"TensorRT supports all {analysis.node_count:,} nodes.")
     else:
-        _print_faults(analysis)
-    raise Exit(common.Status.DIFFERS if exit_code and not analysis.supported else 0)
+        _print_unsupported(analysis)
+    raise Exit(ExitStatus.DIFFERS if exit_code and not analysis.supported else 0)
 
 
-def _print_faults(analysis: "Analysis") -> None:
+def _print_unsupported(analysis: "Analysis") -> None:
     print(f"TensorRT does not support {len(analysis.unsupported):,} of {analysis.node_count:,} nodes.")
     for heading, faults in (("UNSUPPORTED", analysis.unsupported), ("STRANDED", analysis.stranded)):
         if faults:
             print()
             rows = [[it.node + (f" (in {it.within})" if it.within else ""), it.operator, it.reason] for it in faults]
-            common.print_table([heading, "OPERATOR", "REASON"], rows)
+            print_table([heading, "OPERATOR", "REASON"], rows)
     if analysis.groups:
         print()
         rows = [
@@ -60,5 +60,5 @@ def _print_faults(analysis: "Analysis") -> None:
             ]
             for number, it in enumerate(analysis.groups)
         ]
-        common.print_table(["GROUP", "NODES", "INPUTS", "OUTPUTS"], rows)
+        print_table(["GROUP", "NODES", "INPUTS", "OUTPUTS"], rows)
         print("\n`trtcache build --partition` makes an engine of each group that is large enough.")

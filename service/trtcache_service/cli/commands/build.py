@@ -1,16 +1,27 @@
 """`trtcache build`."""
 
+import io
+import json
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from trtcache_service.cli import common
+from trtcache.cli.output import print_warnings, progress_display, reported_failures, say
+from trtcache.client.files import OnProgress, check_output, write_output
+from trtcache.errors import InvalidOptionsError, TrtcacheError
+from trtcache.record import Record
 from trtcache_service.cli.connection import CacheLocation
+from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.groups import with_flag_groups
-from trtcache_service.cli.flags.request import EngineFlags, LocalSettings
+from trtcache_service.cli.flags.request import EngineFlags, LocalSettings, submission_from
+
+if TYPE_CHECKING:
+    from trtcache_service.local_cache import Cache
 
 _OUTPUT_HELP = "Write the engine to this file, or a partitioned model's parts to this folder."
+_MODEL_DATA = "model.onnx.data"  # A saved model of over 2 GB looks for its weights under this name.
 
 
 @with_flag_groups
@@ -22,9 +33,94 @@ def build(
     location: CacheLocation,
     settings: LocalSettings,
 ) -> None:
-    """Find or build an engine, and print its key."""
-    from trtcache_service.cli.building import find_or_build
+    """Find a model's engine in the cache or build it, and print its key."""
+    saved_model = flags.entry.save_model
+    with reported_failures(as_json=as_json), submission_from(*flags.groups) as submission:
+        inputs = [*submission.paths, *filter(None, [flags.source.options])]
+        _check_outputs(output, saved_model, inputs, may_be_folder=submission.request.options.partition)
+        with location.open(**vars(settings)) as cache, progress_display() as show:
+            try:
+                record = cache.build(submission, progress=show)
+            except TrtcacheError as error:
+                if saved_model and "key" in error.extra:
+                    with suppress(TrtcacheError):  # The build's own error matters more.
+                        _save_model(cache, cache.record(error.extra["key"]), saved_model, inputs, show)
+                raise
+            if output:
+                record = _write_result(cache, record, output, inputs, show)
+            if saved_model:
+                _save_model(cache, record, saved_model, inputs, show)
+            where = output or cache.locate(record.key)
+    _print_summary(record, where)
+    print(record.model_dump_json(indent=2) if as_json else record.key)
 
-    with common.reported_failures(as_json=as_json):
-        report = find_or_build(flags, output, location, settings)
-    report.show(output, as_json=as_json)
+
+def _check_outputs(output: Path | None, saved_model: Path | None, inputs: list[Path], *, may_be_folder: bool) -> None:
+    if output:
+        check_output(output, inputs, may_be_folder=may_be_folder)
+    if saved_model:
+        check_output(saved_model, inputs, "--save-model")
+        if output and output.resolve() == saved_model.resolve():
+            raise InvalidOptionsError("-o and --save-model name one file. Give each a name of its own.")
+
+
+def _write_result(cache: "Cache", record: Record, output: Path, inputs: list[Path], show: OnProgress) -> Record:
+    if record.parts:
+        _write_parts(cache, record, output, inputs, show)
+        return record
+    if output.is_dir():  # Partitioning was asked for, but TensorRT supports the whole model.
+        (output / "parts.json").unlink(missing_ok=True)
+        output /= "model.engine"
+    return cache.fetch(record, output, progress=show)
+
+
+def _save_model(cache: "Cache", record: Record, path: Path, inputs: list[Path], show: OnProgress) -> None:
+    if "model" not in record.links:
+        where = "each part has its own" if record.parts else "the build ended before TensorRT was given one"
+        print_warnings([f"No model was saved: {where}."])
+        return
+    if "model_data" in record.links:
+        check_output(path.with_name(_MODEL_DATA), inputs, "The saved model's data")
+        cache.fetch_model(record.key, path.with_name(_MODEL_DATA), data=True, progress=show)
+    cache.fetch_model(record.key, path, progress=show)
+
+
+def _write_parts(cache: "Cache", record: Record, folder: Path, inputs: list[Path], show: OnProgress) -> None:
+    """parts.json is removed first and written last, so that it never lists parts of two different models."""
+    if folder.exists() and not folder.is_dir():
+        raise InvalidOptionsError(f"The model is built in parts, and -o {str(folder)!r} is a file. Give a folder.")
+    (folder / "parts.json").unlink(missing_ok=True)
+    listing = []
+    for part in record.parts or []:
+        name = f"part-{part.index}.{part.kind}"
+        if part.key is None and "model_data" in part.links:  # All such parts use one name for their weights.
+            name = f"part-{part.index}/model.onnx"
+            data = (folder / name).with_name(_MODEL_DATA)
+            cache.fetch_model(record.key, data, part=part.index, data=True, progress=show)
+        check_output(folder / name, inputs)
+        if part.key is None:
+            cache.fetch_model(record.key, folder / name, part=part.index, progress=show)
+        else:
+            cache.fetch(part.key, folder / name, progress=show)
+        listing.append({"file": name} | part.model_dump(mode="json", exclude={"links"}))
+    write_output(
+        io.BytesIO(json.dumps({"key": record.key, "parts": listing}, indent=2).encode()), folder / "parts.json"
+    )
+
+
+def _print_summary(record: Record, where: Path | str) -> None:
+    print_warnings(record.warnings)
+    if record.miss and not record.cached:
+        say(f"Cache miss. {record.miss.summary}")
+    if (accuracy := record.accuracy) and accuracy.cosine is not None:
+        agreement = "" if accuracy.top1_agreement is None else f", top-1 agreement {accuracy.top1_agreement:.0%}"
+        say(
+            f"Simulated on the CPU with {accuracy.data}: cosine {accuracy.cosine:.4f}{agreement}; "
+            f"{accuracy.layers_lowered} of {accuracy.layers} layers lowered"
+        )
+    if accuracy and accuracy.gpu:
+        say(accuracy.gpu.summary())
+    how = "Cache hit" if record.cached else f"Built in {record.build_seconds or 0:.1f} s"
+    kinds = [part.kind for part in record.parts or []]
+    what = f"{record.engine.size:,} bytes" if record.engine else f"{len(kinds)} parts, {kinds.count('onnx')} as ONNX"
+    say(f"{how}: {what}, {where}")

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from trtcache_service.cli import common
-from trtcache_service.cli.connection import CacheLocation, whole_key
+from trtcache.cli.output import ExitStatus, print_table, print_warnings, printable, progress_display, reported_failures
+from trtcache.support.text import format_size
+from trtcache_service.cli.connection import CacheLocation, expand_key
+from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.groups import with_flag_groups
 from trtcache_service.cli.flags.request import EngineFlags, LocalSettings, submission_from
-from trtcache_service.cli.progress import progress_display
-from trtcache_service.cli.report import printable
 
 if TYPE_CHECKING:
     from trtcache.explain import Difference
     from trtcache.record import Record
 
-_ExitCode = Annotated[bool, Option("--exit-code", help="Exit with 3 on a miss, or where the engines differ.")]
-_MAX_VALUE = 60
+_ExitCode = Annotated[bool, Option("--exit-code", help="Exit with status 3 on a cache miss, or if the engines differ.")]
+_MAX_VALUE_LENGTH = 60
 _MAX_LAYERS = 40
 
 
@@ -39,7 +39,10 @@ def why(
     location: CacheLocation,
     settings: LocalSettings,
 ) -> None:
-    """Say whether `build` with the same flags would be a hit, and if not, how it differs from the nearest entry."""
+    """Say whether `build` with the same flags would be a cache hit.
+
+    On a miss, show how the request differs from the most similar cached engine.
+    """
     record = _dry_run(flags, location, settings, as_json=as_json)
     if as_json:
         print(record.model_dump_json(indent=2))
@@ -50,7 +53,7 @@ def why(
         if miss := record.miss:
             print(printable(miss.summary))
             _print_differences(miss.differences, f"NEAREST, {miss.nearest or '':.12}", "THIS REQUEST")
-    raise Exit(common.Status.DIFFERS if exit_code and record.status != "ready" else 0)
+    raise Exit(ExitStatus.DIFFERS if exit_code and record.status != "ready" else 0)
 
 
 @with_flag_groups
@@ -62,46 +65,46 @@ def diff(
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
-    """Compare two engines' keys, sizes, layers and precisions."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        found = cache.diff(whole_key(cache, key), whole_key(cache, other))
+    """Compare two engines: their requests, their sizes and the precisions of their layers."""
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        found = cache.diff(expand_key(cache, key), expand_key(cache, other))
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
         names, counts = [it[:12] for it in found.keys], found.layers_by_precision
-        rows = [[it.what, _shown(it.was), _shown(it.now)] for it in found.differences]
-        rows += [["size", *map(common.format_size, found.sizes)], ["layers", *map(str, found.layer_counts)]]
+        rows = [[it.what, _abbreviated(it.was), _abbreviated(it.now)] for it in found.differences]
+        rows += [["size", *map(format_size, found.sizes)], ["layers", *map(str, found.layer_counts)]]
         rows += [[f"  {kind}", *(str(it.get(kind, 0)) for it in counts)] for kind in counts[0] | counts[1]]
-        common.print_table(["", *names], rows)
+        print_table(["", *names], rows)
         if layers := found.layers:
             print()
-            common.print_table(
-                ["LAYER", *names], [[it.name, it.was or "-", it.now or "-"] for it in layers[:_MAX_LAYERS]]
-            )
+            print_table(["LAYER", *names], [[it.name, it.was or "-", it.now or "-"] for it in layers[:_MAX_LAYERS]])
         if len(layers) > _MAX_LAYERS:
             print(f"and {len(layers) - _MAX_LAYERS:,} more; --json has them all")
-    raise Exit(common.Status.DIFFERS if exit_code and found.keys[0] != found.keys[1] else 0)
+    raise Exit(ExitStatus.DIFFERS if exit_code and found.keys[0] != found.keys[1] else 0)
 
 
 def _dry_run(flags: EngineFlags, location: CacheLocation, settings: LocalSettings, *, as_json: bool) -> "Record":
     with (
-        common.reported_failures(as_json=as_json),
+        reported_failures(as_json=as_json),
         submission_from(*flags.groups) as submission,
         location.open(**vars(settings)) as cache,
         progress_display() as show,
     ):
         record = cache.why(submission, progress=show)
-    common.print_warnings(record.warnings)
+    print_warnings(record.warnings)
     return record
 
 
 def _print_differences(differences: list["Difference"], was: str, now: str) -> None:
     if differences:
         print()
-        common.print_table(["WHAT", was, now], [[it.what, _shown(it.was), _shown(it.now)] for it in differences])
+        print_table(["WHAT", was, now], [[it.what, _abbreviated(it.was), _abbreviated(it.now)] for it in differences])
 
 
-def _shown(value: Any) -> str:
+def _abbreviated(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
     is_digest = isinstance(value, str) and len(text.removeprefix("sha256:")) == 64
-    return text[:-52] if is_digest else text if len(text) <= _MAX_VALUE else f"{text[: _MAX_VALUE - 3]}..."
+    return (
+        text[:-52] if is_digest else text if len(text) <= _MAX_VALUE_LENGTH else f"{text[: _MAX_VALUE_LENGTH - 3]}..."
+    )

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from trtcache.cli.output import print_warnings, progress_display, reported_failures
+from trtcache.client.files import check_output, write_output
 from trtcache.errors import InvalidOptionsError
-from trtcache_service.cli import common
-from trtcache_service.cli.connection import CacheLocation, whole_key
+from trtcache_service.cli.connection import CacheLocation, expand_key
+from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.groups import with_flag_groups
-from trtcache_service.cli.output import check_output, write_output
-from trtcache_service.cli.progress import progress_display
 
 _OUTPUT_HELP = "A .tar to write, or a folder to unpack into. Default: NAME-FORMAT.tar."
 
@@ -22,19 +22,22 @@ _OUTPUT_HELP = "A .tar to write, or a folder to unpack into. Default: NAME-FORMA
 def export(
     *,
     key: common.Key,
-    format: Annotated[Literal["triton", "ort"], Option(case_sensitive=False, help="triton needs classic TensorRT.")],
+    format: Annotated[
+        Literal["triton", "ort"],
+        Option(case_sensitive=False, help="triton (classic TensorRT only), or ort for ONNX Runtime."),
+    ],
     output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None,
-    name: Annotated[str, Option(help="Of the model.")] = "model",
-    batching: Annotated[bool, Option(help="Triton: whether the first axis is a batch.")] = True,
+    name: Annotated[str, Option(help="The model's name in the export.")] = "model",
+    batching: Annotated[bool, Option(help="Tell Triton that the first axis is the batch.")] = True,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
-    """Pack an engine as a Triton model, or as an ONNX Runtime EPContext model, and print where it is."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache, progress_display() as show:
+    """Pack an engine as a Triton model, or as an ONNX Runtime EPContext model, and print its path."""
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache, progress_display() as show:
         output = output or Path(f"{Path(name).name}-{format}.tar")
         is_tar = not output.is_dir() and (output.exists() or output.suffix.lower() == ".tar")
         check_output(output, [], may_be_folder=True)
-        key, how = whole_key(cache, key), dict[str, Any](name=name, batching=batching, progress=show)
+        key, how = expand_key(cache, key), dict[str, Any](name=name, batching=batching, progress=show)
         if is_tar:
             cache.export(key, output, format, **how)
             files = [output]
@@ -52,11 +55,11 @@ def _print_notes(path: Path) -> None:
     if path.is_file():  # A pipe cannot be read back.
         with tarfile.open(path, "r:") as tar:
             for notes in filter(None, (tar.extractfile(it) for it in tar if it.name.endswith("_ctx.txt"))):
-                common.print_warnings(notes.read().decode().splitlines())
+                print_warnings(notes.read().decode().splitlines())
 
 
 def _unpack(path: Path, folder: Path) -> list[Path]:
-    """The engine first, so that a server that watches the folder finds no configuration without it."""
+    """Write the engine first, so that a Triton server watching the folder never sees a config with no engine."""
     written = []
     with tarfile.open(path, "r:") as tar:
         for member in reversed([it for it in tar if it.isfile()]):

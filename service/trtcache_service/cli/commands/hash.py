@@ -6,20 +6,21 @@ from typing import Annotated
 
 from typer import Option
 
-from trtcache_service.cli.common import AsJson, ModelArgument, reported_failures
+from trtcache.cli.output import reported_failures
+from trtcache_service.cli.flags.common import AsJson, ModelArgument
 
-_SAME_EVERYWHERE = "Has no effect: the hash is computed here, and is the same in every cache."
+_IGNORED_HELP = "Ignored, as the hash is computed locally and is the same for every cache."
 
 
 def hash_model(
     model: ModelArgument,
     as_json: AsJson = False,
-    server: Annotated[str | None, Option(help=_SAME_EVERYWHERE)] = None,
-    cache_dir: Annotated[Path | None, Option(help=_SAME_EVERYWHERE)] = None,
+    server: Annotated[str | None, Option(help=_IGNORED_HELP)] = None,
+    cache_dir: Annotated[Path | None, Option(help=_IGNORED_HELP)] = None,
 ) -> None:
-    """Print a model's graph hash. Weights count; names of nodes and the order in the file do not."""
+    """Print a model's graph hash. It covers the weights, but not the names or the order of the nodes."""
     from trtcache.graph.digest import digest_model
-    from trtcache_service.cli.sources import open_source
+    from trtcache_service.sources import open_source
 
     with reported_failures(as_json=as_json):
         source = open_source(model)

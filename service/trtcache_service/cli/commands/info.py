@@ -12,14 +12,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from trtcache.capabilities import title
+from trtcache.cli.output import print_table, print_warnings, reported_failures
 from trtcache.client.files import existing_file, file_sha256
 from trtcache.errors import NotFoundError, UnavailableError
-from trtcache_service.cli import common
-from trtcache_service.cli.connection import CacheLocation, Connection, whole_key
+from trtcache.support.text import format_size
+from trtcache_service.cli.connection import CacheLocation, expand_key
+from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.groups import with_flag_groups
 
 if TYPE_CHECKING:
     from trtcache.record import Record
+    from trtcache_service.local_cache import Cache
 
 _Rows = list[list[str]]
 
@@ -27,18 +30,23 @@ _Rows = list[list[str]]
 @with_flag_groups
 def info(
     *,
-    engine: Annotated[str, Argument(metavar="KEY|FILE", help="A key or its first digits, or any TensorRT plan.")],
+    engine: Annotated[
+        str, Argument(metavar="KEY|FILE", help="A key or its first digits, or any TensorRT engine file.")
+    ],
     layers: Annotated[bool, Option("--layers", help="Also list the layers.")] = False,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
-    """Describe an engine. Of a file, read the version in its header, and find its record by its digest."""
+    """Describe an engine: its target, precision, inputs, outputs and layers.
+
+    For a file, read the TensorRT version from its header, and look for its record by its SHA-256.
+    """
     found: dict[str, Any] = {"file": None, "record": None, "info": None}
     record = None
-    with common.reported_failures(as_json=as_json):
+    with reported_failures(as_json=as_json):
         if re.fullmatch(r"[0-9a-fA-F]{4,64}", engine.strip()) and not os.path.isfile(engine):  # noqa: PTH113
             with location.open(must_exist=True) as cache:
-                record = cache.record(whole_key(cache, engine))
+                record = cache.record(expand_key(cache, engine))
                 found["info"] = _info_of(cache, record)
         else:
             found["file"] = file = _read_file(existing_file(Path(engine), "The engine"))
@@ -46,20 +54,20 @@ def info(
                 with replace(location, retry_for=location.retry_for or 0).open() as cache:
                     record = next(cache.engines(sha256=file["sha256"]), None)
                     found["info"] = record and _info_of(cache, record)
-            except UnavailableError as error:  # the header is worth having all the same
+            except UnavailableError as error:  # The header is useful even without the record.
                 file["warnings"].append(f"Its record could not be looked for. {error.detail}")
     file = found["file"]
-    common.print_warnings([*(file["warnings"] if file else []), *(record.warnings if record else [])])
+    print_warnings([*(file["warnings"] if file else []), *(record.warnings if record else [])])
     if as_json:
         print(json.dumps(found | {"record": record and record.model_dump(mode="json")}, indent=2))
         return
     rows = _file_rows(file) if file else []
     rows += _record_rows(record) if record else [["record", f"none found in {location.name}"]]
     first, *rest = rows + (list(_info_rows(found["info"])) if found["info"] else [])
-    common.print_table(first, rest)
+    print_table(first, rest)
     if layers and found["info"]:
         print()
-        common.print_table(["TYPE", "OUTPUT", "LAYER"], list(map(_layer_row, found["info"]["Layers"])))
+        print_table(["TYPE", "OUTPUT", "LAYER"], list(map(_layer_row, found["info"]["Layers"])))
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -69,7 +77,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     return {"path": str(path), "size": path.stat().st_size, "sha256": file_sha256(path)} | header
 
 
-def _info_of(cache: Connection, record: "Record") -> dict[str, Any] | None:
+def _info_of(cache: "Cache", record: "Record") -> dict[str, Any] | None:
     with suppress(NotFoundError):
         return cache.info(record.key) if "info" in record.links else None
     return None
@@ -77,7 +85,7 @@ def _info_of(cache: Connection, record: "Record") -> dict[str, Any] | None:
 
 def _file_rows(file: dict[str, Any]) -> _Rows:
     built_by = title(file["backend"], file["version"]) if file["version"] else "TensorRT, before 10"
-    size = common.format_size(file["size"])
+    size = format_size(file["size"])
     return [["file", f"{file['path']}, {size}"], ["sha256", file["sha256"]], ["header", built_by]]
 
 
@@ -91,7 +99,7 @@ def _record_rows(record: "Record") -> _Rows:
         "target": ", ".join(filter(None, [title(target.backend, target.version), target.platform, *hardware])),
         "precision": record.precision,
         "needs": record.min_compute_capability and f"compute capability {record.min_compute_capability} or higher",
-        "engine": engine and f"{common.format_size(engine.size)}, sha256 {engine.sha256}",
+        "engine": engine and f"{format_size(engine.size)}, sha256 {engine.sha256}",
         "graph hash": record.graph_hash,
         "created": record.created_at and f"{record.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
         "build time": record.build_seconds and f"{record.build_seconds:.1f} s",

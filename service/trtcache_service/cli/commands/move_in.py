@@ -4,29 +4,29 @@ import json
 import sys
 from collections import Counter
 from dataclasses import asdict
-from typing import Annotated
 
-from typer import Exit, Option
+from typer import Exit
 
+from trtcache.cli.output import reported_failures
 from trtcache.errors import InvalidOptionsError, NotFoundError
-from trtcache_service.cli import common
+from trtcache_service.cli.flags import common
 
 
 def move_in(
-    bucket: Annotated[str | None, Option(help="s3://NAME/PREFIX, with the usual AWS_* variables.")] = None,
+    bucket: common.Bucket = None,
     as_json: common.AsJson = False,
     cache_dir: common.CacheDir = None,
     index_dir: common.IndexDir = None,
 ) -> None:
-    """Move a cache directory into a bucket, and make it that bucket's tier. Stop its servers first.
+    """Move a cache directory's contents into a bucket. Stop the directory's servers first.
 
-    The exit status is 1 if anything was left out.
+    The directory then serves as the bucket's local cache. The exit status is 1 if anything was left out.
     """
     from trtcache.store.layout import Layout
     from trtcache.store.opening import require_boto3
     from trtcache_service.settings import Settings
 
-    with common.reported_failures(as_json=as_json):
+    with reported_failures(as_json=as_json):
         settings = Settings.from_flags(cache_dir=cache_dir, index_dir=index_dir, bucket=bucket)
         if settings.bucket is None:
             raise InvalidOptionsError("No bucket is named. Give --bucket s3://NAME/PREFIX, or set TRTCACHE_BUCKET.")

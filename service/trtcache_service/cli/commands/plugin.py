@@ -9,13 +9,18 @@ from typing import Annotated, Any
 
 import typer
 
+from trtcache.cli.output import reported_failures
+from trtcache.client.files import check_output, write_output
 from trtcache.errors import InvalidOptionsError, PluginError, listed
-from trtcache_service.cli.common import reported_failures
-from trtcache_service.cli.output import check_output, write_output
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Compile and check plugins for custom operators.")
 
-_Backend = Annotated[str | None, typer.Option(envvar="TRTCACHE_BACKEND", help="Default: the TensorRT that builds.")]
+_Backend = Annotated[
+    str | None,
+    typer.Option(
+        envvar="TRTCACHE_BACKEND", help="The TensorRT that the plugin is for. Default: tensorrt if installed."
+    ),
+]
 _STYLES = {
     "dynamic": "a library that exports getCreators; it can be embedded",
     "static": "a library that registers itself as it loads",
@@ -25,22 +30,39 @@ _STYLES = {
 
 @app.command()
 def build(
-    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="C++ and .cu files.")],
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="Default: lib<first source>.so.")] = None,
+    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="C++ and CUDA source files.")],
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="The library to write. Default: lib<first source>.so.")
+    ] = None,
     include_dir: Annotated[
-        list[Path] | None, typer.Option("-I", "--include-dir", envvar="TRTCACHE_INCLUDE_DIRS")
+        list[Path] | None,
+        typer.Option("-I", "--include-dir", envvar="TRTCACHE_INCLUDE_DIRS", help="A folder to search for headers."),
     ] = None,
     library_dir: Annotated[
-        list[Path] | None, typer.Option("-L", "--library-dir", envvar="TRTCACHE_LIBRARY_DIRS")
+        list[Path] | None,
+        typer.Option("-L", "--library-dir", envvar="TRTCACHE_LIBRARY_DIRS", help="A folder to search for libraries."),
     ] = None,
-    library: Annotated[list[str] | None, typer.Option("-l", "--library", help="A further library to link.")] = None,
-    define: Annotated[list[str] | None, typer.Option("-D", "--define", help="NAME or NAME=VALUE.")] = None,
-    compute_capability: Annotated[list[str] | None, typer.Option(help="Default: all that nvcc knows.")] = None,
-    cxx11_abi: Annotated[bool | None, typer.Option(envvar="TRTCACHE_CXX11_ABI", help="Default: TensorRT's.")] = None,
-    cxx: Annotated[str, typer.Option(envvar="TRTCACHE_CXX")] = "g++",
-    nvcc: Annotated[str | None, typer.Option(envvar="TRTCACHE_NVCC", help="Default: in CUDA_HOME or on PATH.")] = None,
-    cxx_flags: Annotated[str, typer.Option(envvar="TRTCACHE_CXX_FLAGS", help="For compiling and linking.")] = "",
-    nvcc_flags: Annotated[str, typer.Option(envvar="TRTCACHE_NVCC_FLAGS")] = "",
+    library: Annotated[list[str] | None, typer.Option("-l", "--library", help="An extra library to link.")] = None,
+    define: Annotated[
+        list[str] | None, typer.Option("-D", "--define", help="A macro to define, as NAME or NAME=VALUE.")
+    ] = None,
+    compute_capability: Annotated[
+        list[str] | None,
+        typer.Option(help="A GPU generation to compile for, such as 8.9. Default: all that nvcc knows."),
+    ] = None,
+    cxx11_abi: Annotated[
+        bool | None,
+        typer.Option(envvar="TRTCACHE_CXX11_ABI", help="Use the C++11 ABI of libstdc++. Default: as TensorRT does."),
+    ] = None,
+    cxx: Annotated[str, typer.Option(envvar="TRTCACHE_CXX", help="The C++ compiler.")] = "g++",
+    nvcc: Annotated[
+        str | None,
+        typer.Option(envvar="TRTCACHE_NVCC", help="The CUDA compiler. Default: nvcc in CUDA_HOME or on PATH."),
+    ] = None,
+    cxx_flags: Annotated[
+        str, typer.Option(envvar="TRTCACHE_CXX_FLAGS", help="Extra flags for compiling and linking C++.")
+    ] = "",
+    nvcc_flags: Annotated[str, typer.Option(envvar="TRTCACHE_NVCC_FLAGS", help="Extra flags for nvcc.")] = "",
     backend: _Backend = None,
 ) -> None:
     """Compile a plugin library for the installed TensorRT, and print its path."""
@@ -59,13 +81,13 @@ def build(
             defines=define or [],
             compute_capabilities=compute_capability or [],
             cxx11_abi=cxx11_abi,
-            cxx_flags=_words("--cxx-flags", cxx_flags),
-            nvcc_flags=_words("--nvcc-flags", nvcc_flags),
+            cxx_flags=_split_flags("--cxx-flags", cxx_flags),
+            nvcc_flags=_split_flags("--nvcc-flags", nvcc_flags),
         )
-        found = probe(_chosen(backend), Path(folder), [])
+        found = probe(_backend_name(backend), Path(folder), [])
         if found.library is None:
             raise PluginError(f"{found.release} has not loaded {found.release.library_name}. Install it again.")
-        made = compile_plugin(sources, Path(folder), tools, found.release, found.library, _say)
+        made = compile_plugin(sources, Path(folder), tools, found.release, found.library, _print_compiler_output)
         with made.open("rb") as content:
             write_output(content, output)
     print(output)
@@ -73,15 +95,15 @@ def build(
 
 @app.command()
 def check(
-    plugin: Annotated[Path, typer.Argument(metavar="FILE", help="A .so or .py file.")],
+    plugin: Annotated[Path, typer.Argument(metavar="FILE", help="The plugin, as a .so or .py file.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings, or the error, as JSON.")] = False,
     backend: _Backend = None,
 ) -> None:
-    """Explain a plugin, and try it in a child process. The exit status is 1 if it cannot be used."""
+    """Describe a plugin, and load it in a child process. The exit status is 1 if it cannot be used."""
     from trtcache_service.build.plugins.report import explain
 
     with reported_failures(as_json=as_json):
-        report = explain(plugin, _chosen(backend)).model_dump(mode="json")
+        report = explain(plugin, _backend_name(backend)).model_dump(mode="json")
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
     with reported_failures():
         if report["problems"]:
@@ -105,7 +127,7 @@ def _as_text(report: dict[str, Any]) -> str:
     return "\n".join([report["name"], *lines])
 
 
-def _chosen(backend: str | None) -> str:
+def _backend_name(backend: str | None) -> str:
     from trtcache_service.build.plugins.installed import MODULES
     from trtcache_service.build.tensorrt.library import default_backend
 
@@ -117,12 +139,12 @@ def _chosen(backend: str | None) -> str:
     return name
 
 
-def _words(flag: str, text: str) -> list[str]:
+def _split_flags(flag: str, text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
         raise InvalidOptionsError(f"{flag} is {text!r}. {error}.") from None
 
 
-def _say(text: str) -> None:
+def _print_compiler_output(text: str) -> None:
     print(text, file=sys.stderr, flush=True)

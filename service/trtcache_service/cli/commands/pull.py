@@ -8,14 +8,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from trtcache.cli.output import print_warnings, progress_display, reported_failures, say
+from trtcache.client.files import check_output
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, listed
 from trtcache_service.build.host.probe import Probe
-from trtcache_service.cli import common
 from trtcache_service.cli.connection import CacheLocation
+from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.groups import with_flag_groups
-from trtcache_service.cli.output import check_output
-from trtcache_service.cli.progress import progress_display
-from trtcache_service.cli.report import say
 
 _HARDWARE = ("gpu", "compute_capability", "sm_count")
 
@@ -47,7 +46,7 @@ def pull(
     from trtcache.aliases import Node, alias_name
     from trtcache.request import validate
 
-    with common.reported_failures(as_json=as_json):
+    with reported_failures(as_json=as_json):
         name = alias_name(name)
         check_output(output := output or Path(f"{name.replace(':', '-')}.engine"), [])
         node = validate(Node, vars(stated)).model_dump(exclude_none=True)
@@ -62,11 +61,11 @@ def pull(
                 _check_lean(name, found.key_parts)
             record = cache.fetch(found, output, sha256=sha256, progress=show)
     assert record.engine is not None
-    common.print_warnings(record.warnings)
+    print_warnings(record.warnings)
     deciding = "gpu" if record.target.gpu else "compute_capability"
     if not is_key and deciding not in node:
         flag = f"--{deciding.replace('_', '-')}"
-        common.print_warnings([f"The engine was not checked against the node's GPU, which is not known. Give {flag}."])
+        print_warnings([f"The engine was not checked against the node's GPU, which is not known. Give {flag}."])
     say(f"Pulled {name}: {record.engine.size:,} bytes, {output}")
     print(record.model_dump_json(indent=2) if as_json else record.key)
 
@@ -85,7 +84,7 @@ def _complete(stated: dict[str, Any], device: int | None) -> tuple[dict[str, Any
         node |= _hardware(here["gpus"], device)
     node = {name: value for name, value in (node | stated).items() if value is not None}
     if "version" not in node:
-        common.print_warnings(["No TensorRT was found here, so its version is not checked. Give --target-version."])
+        print_warnings(["No TensorRT was found here, so its version is not checked. Give --target-version."])
     return node, here["is_lean"] and "version" not in stated
 
 

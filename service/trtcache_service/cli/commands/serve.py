@@ -7,42 +7,47 @@ from typing import Annotated
 
 from typer import Option
 
+from trtcache.cli.output import reported_failures
 from trtcache.errors import InvalidOptionsError
-from trtcache_service.cli import common
+from trtcache_service.cli.flags import common
 
-_LAST_ANSWERS_SECONDS = 2  # after the drain, for telling those who wait that their job goes on elsewhere
-
-WorkerTimeout = Annotated[float | None, Option(help="Seconds of silence after which a worker is lost. Default: 30.")]
+_LAST_ANSWERS_SECONDS = 2  # After the drain, waiting clients must still be told that their job continues elsewhere.
 
 
 def serve(
-    host: Annotated[str, Option(envvar="TRTCACHE_HOST")] = "127.0.0.1",
-    port: Annotated[int, Option(envvar="TRTCACHE_PORT", min=0, max=65535)] = 8000,
-    workers: Annotated[int, Option(envvar="TRTCACHE_WORKERS", min=1, help="Server processes.")] = 1,
+    host: Annotated[str, Option(envvar="TRTCACHE_HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(envvar="TRTCACHE_PORT", min=0, max=65535, help="The port to listen on.")] = 8000,
+    workers: Annotated[int, Option(envvar="TRTCACHE_WORKERS", min=1, help="Number of server processes.")] = 1,
     cache_dir: common.CacheDir = None,
     index_dir: common.IndexDir = None,
     backend: common.Backend = None,
-    gpus: Annotated[str | None, Option(help="For classic TensorRT, the GPUs to build on: 0,1. Default: all.")] = None,
+    gpus: common.GpuNumbers = None,
     max_size: common.MaxSize = None,
-    max_upload: Annotated[str | None, Option(help="Largest request body. Default: 64GB.")] = None,
-    max_builds: Annotated[int | None, Option(help="Builds at once in each process. Default: 2.")] = None,
-    max_queue: Annotated[int | None, Option(help="Jobs that may wait or run. Default: 256.")] = None,
+    max_upload: Annotated[str | None, Option(help="Size limit of a request body. Default: 64GB.")] = None,
+    max_builds: Annotated[int | None, Option(help="Builds that each process runs at once. Default: 2.")] = None,
+    max_queue: Annotated[int | None, Option(help="Limit on queued and running jobs. Default: 256.")] = None,
     build_timeout: common.BuildTimeout = None,
     build_memory: common.BuildMemory = None,
-    idle_timeout: Annotated[float | None, Option(help="Seconds that an upload may pause. Default: 60.")] = None,
-    drain_timeout: Annotated[float | None, Option(help="Seconds to finish after SIGTERM. Default: 25.")] = None,
+    idle_timeout: Annotated[float | None, Option(help="Seconds that an upload may stall. Default: 60.")] = None,
+    drain_timeout: common.DrainTimeout = None,
     plugin_dir: common.PluginDir = None,
     tokens_file: common.TokensFile = None,
     allow_anonymous: Annotated[
-        bool, Option("--allow-anonymous", help="With no tokens, listen beyond loopback.")
+        bool, Option("--allow-anonymous", help="Let other machines connect although no tokens are set up.")
     ] = False,
-    allowed_hosts: Annotated[str | None, Option(help="With no tokens, further names of this service: a,b.")] = None,
-    bucket: Annotated[str | None, Option(help="The bucket that nodes share: s3://name/prefix.")] = None,
-    signed_urls: Annotated[bool, Option("--signed-urls", help="Redirect downloads to the bucket.")] = False,
-    temporal: Annotated[str | None, Option(help="Leave builds to the farm at this Temporal: host:port.")] = None,
-    worker_timeout: WorkerTimeout = None,
+    allowed_hosts: Annotated[
+        str | None, Option(help="Without tokens, extra host names that clients may use, separated by commas.")
+    ] = None,
+    bucket: common.Bucket = None,
+    signed_urls: Annotated[
+        bool, Option("--signed-urls", help="Redirect downloads to signed URLs of the bucket.")
+    ] = False,
+    temporal: Annotated[
+        str | None, Option(help="Send builds to a farm of workers, through the Temporal server at this host:port.")
+    ] = None,
+    worker_timeout: common.WorkerTimeout = None,
     queue_patience: Annotated[
-        float | None, Option(help="Seconds that a job waits for a target that has lost its workers. Default: 120.")
+        float | None, Option(help="Seconds that a job waits when no worker is left for its target. Default: 120.")
     ] = None,
 ) -> None:
     """Run the HTTP service."""
@@ -57,8 +62,8 @@ def serve(
     from trtcache_service.settings import Settings
     from trtcache_service.tokens import read_grants
 
-    # Checked here, where a fault is one line and not a traceback from each server process.
-    with common.reported_failures():
+    # Checking here gives one error message, rather than a traceback from each server process.
+    with reported_failures():
         settings = Settings.from_flags(
             cache_dir=cache_dir,
             index_dir=index_dir,
@@ -92,11 +97,11 @@ def serve(
         store = open_store(settings.cache_dir, settings.index_dir, bucket=settings.bucket)
         retry_while_down(
             store.open, lambda: settings.temporal is not None
-        )  # the machines of a farm may start in any order
+        )  # The machines of a farm may start in any order.
         store.close()
     logging.getLogger(__name__).info("The cache directory is %s", settings.cache_dir)
 
-    os.environ.update(settings.as_environment())  # how the server processes get them
+    os.environ.update(settings.as_environment())  # The server processes read their settings from there.
     with ExitStack() as stack:
         os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
         if workers > 1:
@@ -108,7 +113,7 @@ def serve(
             host=host,
             port=port,
             workers=workers,
-            loop="uvloop",  # asyncio's own copies what it sends, and would die of a file that is cut meanwhile
+            loop="uvloop",  # asyncio's own loop copies what it sends, and crashes if that file is truncated.
             ws="none",
             log_config=logs.CONFIGURATION,
             access_log=False,
@@ -117,6 +122,7 @@ def serve(
 
 
 def require_loopback(host: str) -> None:
+    """Refuse an address that other machines can reach."""
     import ipaddress
 
     try:

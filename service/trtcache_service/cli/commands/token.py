@@ -7,21 +7,25 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
+from trtcache.cli.output import print_table, reported_failures
 from trtcache.errors import InvalidOptionsError
-from trtcache_service.cli import common
+from trtcache_service.cli.flags import common
 
-app = Typer(no_args_is_help=True, help="Make, list and revoke bearer tokens. A running service sees changes at once.")
+app = Typer(no_args_is_help=True, help="Create, list and revoke access tokens. A running server sees changes at once.")
 
-_Name = Annotated[str, Argument(help="Who holds it, such as ci. The log shows this name.")]
-_Scope = Annotated[Literal["read", "build", "admin"], Option(case_sensitive=False, help="Each includes those before.")]
+_Name = Annotated[str, Argument(help="The name of the token's holder, such as ci. The server's log shows it.")]
+_Scope = Annotated[
+    Literal["read", "build", "admin"],
+    Option(case_sensitive=False, help="What the token may do. build includes read, and admin includes both."),
+]
 
 
 @app.command()
 def create(name: _Name, scope: _Scope = "read", tokens_file: common.TokensFile = None) -> None:
-    """Print a new token. Only its hash is stored."""
+    """Create a token, and print it. Only its hash is stored."""
     from trtcache_service.tokens import create_token
 
-    with common.reported_failures():
+    with reported_failures():
         token = create_token(path := _path(tokens_file), name, scope)
     print(f"This token is shown only once. Serve with --tokens-file {path}", file=sys.stderr)
     print(token)
@@ -32,20 +36,20 @@ def list_tokens(tokens_file: common.TokensFile = None, as_json: common.AsJson = 
     """Print each token's name and scope."""
     from trtcache_service.tokens import read_grants
 
-    with common.reported_failures(as_json=as_json):
+    with reported_failures(as_json=as_json):
         grants = read_grants(_path(tokens_file)).values()
     if as_json:
         print(json.dumps([{"name": grant.name, "scope": grant.scope} for grant in grants], indent=2))
     else:
-        common.print_table(["NAME", "SCOPE"], [[grant.name, grant.scope] for grant in grants])
+        print_table(["NAME", "SCOPE"], [[grant.name, grant.scope] for grant in grants])
 
 
 @app.command()
 def revoke(name: _Name, tokens_file: common.TokensFile = None) -> None:
-    """Remove a token."""
+    """Revoke a token, so that servers no longer accept it."""
     from trtcache_service.tokens import revoke_token
 
-    with common.reported_failures():
+    with reported_failures():
         revoke_token(_path(tokens_file), name)
 
 

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from trtcache.cli.output import print_warnings, reported_failures
 from trtcache.errors import InvalidOptionsError, PluginError, TargetUnavailableError, TrtcacheError, listed
-from trtcache_service.cli import common
-from trtcache_service.cli.connection import CacheLocation, Connection
+from trtcache_service.cli.connection import CacheLocation
+from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.groups import with_flag_groups
 
 if TYPE_CHECKING:
     from trtcache.record import Record
+    from trtcache_service.local_cache import Cache
     from trtcache_service.trtexec.line import Line
 
 # The context_settings that the command must be registered with, so that trtexec's flags reach it as they were typed.
@@ -55,7 +57,7 @@ def trtexec(
     if not flags or "-h" in flags:
         print(context.get_help())
         raise typer.Exit(0 if flags else 2)
-    with common.reported_failures(as_json=as_json):
+    with reported_failures(as_json=as_json):
         line = Line(flags)
         data = {"calibration_data": calibration_data, "validation_data": validation_data}
         try:
@@ -69,9 +71,9 @@ def trtexec(
 def _run(
     line: "Line", location: CacheLocation, file: Path | None, data: dict[str, Path | None], settings: dict[str, Any]
 ) -> "Record":
+    from trtcache.cli.output import progress_display
     from trtcache_service.cli.flags.options import read_options
-    from trtcache_service.cli.progress import progress_display
-    from trtcache_service.cli.submissions import submission_of
+    from trtcache_service.sources import submission_of
     from trtcache_service.trtexec.line import home_path
     from trtcache_service.trtexec.model import ModelFacts
     from trtcache_service.trtexec.options import translate
@@ -102,7 +104,7 @@ def _run(
     return record
 
 
-def _installed_plugins(cache: Connection, plugin_dir: Path | None) -> Mapping[str, str | None]:
+def _installed_plugins(cache: "Cache", plugin_dir: Path | None) -> Mapping[str, str | None]:
     from trtcache.client.client import Client
 
     if isinstance(cache, Client):
@@ -118,7 +120,7 @@ def _installed_plugins(cache: Connection, plugin_dir: Path | None) -> Mapping[st
     return {name: file_sha256(folder / name) for name in PluginDirectory(folder).names()}
 
 
-def _choose_device(line: "Line", cache: Connection, *, is_local: bool) -> None:
+def _choose_device(line: "Line", cache: "Cache", *, is_local: bool) -> None:
     """An engine is for a kind of GPU, so any card of the kind that is named may build it."""
     if (index := line.number("--device")) is None:
         return
@@ -134,7 +136,7 @@ def _choose_device(line: "Line", cache: Connection, *, is_local: bool) -> None:
 
 
 def _check_outputs(line: "Line", inputs: list[Path]) -> None:
-    from trtcache_service.cli.output import check_output
+    from trtcache.client.files import check_output
 
     paths = {flag: path for flag in _OUTPUTS if (path := line.path(flag))}
     if len({path.resolve() for path in paths.values()}) < len(paths):
@@ -158,11 +160,11 @@ def _report(line: "Line", record: "Record") -> None:
     from trtcache_service.trtexec.precision import has_layer_constraints
 
     assert record.engine is not None
-    common.print_warnings(record.warnings)
+    print_warnings(record.warnings)
     reasons = record.accuracy.kept_float_reasons if record.accuracy else {}
     chooses_layers = line.first_of("--layerPrecisions") and has_layer_constraints(line)
     if chooses_layers and (kept := [it for it, why in reasons.items() if why != "keep_float"]):
-        common.print_warnings([f"Beyond --layerPrecisions, these layers stay in float: {listed(map(repr, kept))}."])
+        print_warnings([f"Beyond --layerPrecisions, these layers stay in float: {listed(map(repr, kept))}."])
     how = "Cache hit" if record.cached else f"Built in {record.build_seconds:.1f} s"
     where = line.path("--saveEngine") or "in the cache alone, as there is no --saveEngine"
     print(f"{how}: {record.engine.size:,} bytes, {where}", file=sys.stderr)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Exit, Option
 
+from trtcache.cli.output import ExitStatus, print_table, printable, reported_failures, say
 from trtcache.precisions import EnginePrecision
-from trtcache_service.cli import common
-from trtcache_service.cli.connection import CacheLocation, whole_key
+from trtcache.support.text import format_size
+from trtcache_service.cli.connection import CacheLocation, expand_key
+from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.groups import with_flag_groups
-from trtcache_service.cli.report import printable, say
 
 if TYPE_CHECKING:
     from trtcache.record import Record
@@ -21,18 +22,25 @@ _Status = Literal["queued", "building", "ready", "failed", "cancelled", "absent"
 @with_flag_groups
 def ls(
     *,
-    status: Annotated[_Status | None, Option(case_sensitive=False)] = None,
-    precision: Annotated[EnginePrecision | None, Option(case_sensitive=False)] = None,
-    graph_hash: str | None = None,
-    target: Annotated[list[str] | None, Option(help="A backend, version, platform, GPU or compute capability.")] = None,
-    label: Annotated[list[str] | None, Option(help="NAME or NAME=VALUE.")] = None,
-    search: Annotated[str | None, Option(help="A piece of the key, the graph hash or a label.")] = None,
-    limit: Annotated[int | None, Option(min=1, max=10**18, help="Default: all.")] = None,
+    status: Annotated[_Status | None, Option(case_sensitive=False, help="List only engines with this status.")] = None,
+    precision: Annotated[
+        EnginePrecision | None, Option(case_sensitive=False, help="List only engines of this precision.")
+    ] = None,
+    graph_hash: Annotated[str | None, Option(help="List only engines of the model with this graph hash.")] = None,
+    target: Annotated[
+        list[str] | None,
+        Option(help="List only engines for this backend, version, platform, GPU or compute capability."),
+    ] = None,
+    label: Annotated[list[str] | None, Option(help="List only engines with this label, as NAME or NAME=VALUE.")] = None,
+    search: Annotated[
+        str | None, Option(help="List only engines whose key, graph hash or labels contain this text.")
+    ] = None,
+    limit: Annotated[int | None, Option(min=1, max=10**18, help="List at most this many. Default: all.")] = None,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
     """List engines and jobs, newest first."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         found = cache.engines(
             status=status, precision=precision, graph_hash=graph_hash, target=target, label=label, q=search
         )
@@ -41,7 +49,7 @@ def ls(
             print(f'{{"items": [{items}]}}')
         else:
             headings = ["KEY", "STATUS", "PRECISION", "TARGET", "SIZE", "CREATED", "LABELS"]
-            common.print_table(headings, list(map(_row, islice(found, limit))))
+            print_table(headings, list(map(_row, islice(found, limit))))
 
 
 def _row(record: "Record") -> list[str]:
@@ -51,7 +59,7 @@ def _row(record: "Record") -> list[str]:
         record.status + ", pinned" * record.pinned,
         record.precision,
         " ".join([target.backend, target.version, *target.compute_capability, *filter(None, [target.gpu])]),
-        "" if engine is None else common.format_size(engine.size) if engine.kept else "not kept",
+        "" if engine is None else format_size(engine.size) if engine.kept else "not kept",
         f"{record.created_at.astimezone():%Y-%m-%d %H:%M}" if record.created_at else "",
         " ".join(f"{name}={value}" for name, value in record.labels.items()),
     ]
@@ -59,29 +67,29 @@ def _row(record: "Record") -> list[str]:
 
 @with_flag_groups
 def stats(*, as_json: common.AsJson = False, location: CacheLocation) -> None:
-    """Show how full the cache is, and what it has saved."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+    """Show how full the cache is, and how much build time it has saved."""
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         it = cache.stats()
     if as_json:
         print(it.model_dump_json(indent=2))
         return
     rows = [
-        ["size", f"{common.format_size(it.size)} of {common.format_size(it.max_size)}"],
-        *([f"  {kind}", f"{use.count:,} ({common.format_size(use.bytes)})"] for kind, use in it.stored.items()),
+        ["size", f"{format_size(it.size)} of {format_size(it.max_size)}"],
+        *([f"  {kind}", f"{use.count:,} ({format_size(use.bytes)})"] for kind, use in it.stored.items()),
         ["pinned", f"{it.pinned:,}"],
         ["jobs", f"{it.building:,} running, {it.queued:,} waiting"],
         ["requests", f"{it.hits:,} hits, {it.misses:,} misses" + f" ({it.hit_rate or 0:.0%} hits)" * bool(it.hits)],
         ["builds", f"{it.builds:,} started, {it.failures:,} failed, {it.evictions:,} evicted"],
         ["time", f"{it.build_seconds:,.1f} s spent, {it.seconds_saved:,.1f} s saved"],
     ]
-    common.print_table(["server" if location.address else "directory", location.name], rows)
+    print_table(["server" if location.address else "directory", location.name], rows)
 
 
 @with_flag_groups
 def cancel(*, key: common.Key, as_json: common.AsJson = False, location: CacheLocation) -> None:
-    """Stop a waiting or running build, for everyone who waits for it. It never deletes an engine."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        record = cache.cancel(whole_key(cache, key))
+    """Stop a queued or running build, for everyone who waits for it. It never deletes an engine."""
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        record = cache.cancel(expand_key(cache, key))
     if as_json:
         print(record.model_dump_json(indent=2))
     say(f"Cancelled {record.key}")
@@ -89,18 +97,18 @@ def cancel(*, key: common.Key, as_json: common.AsJson = False, location: CacheLo
 
 @with_flag_groups
 def pin(*, key: common.Key, as_json: common.AsJson = False, location: CacheLocation) -> None:
-    """Keep an engine from eviction and deletion."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        cache.pin(key := whole_key(cache, key))
+    """Protect an engine from eviction and deletion."""
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        cache.pin(key := expand_key(cache, key))
     if as_json:
         print(json.dumps({"key": key, "pinned": True}))
 
 
 @with_flag_groups
 def unpin(*, key: common.Key, as_json: common.AsJson = False, location: CacheLocation) -> None:
-    """Take an engine's pin off."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        cache.unpin(key := whole_key(cache, key))
+    """Remove an engine's pin, so that it can be evicted or deleted again."""
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        cache.unpin(key := expand_key(cache, key))
     if as_json:
         print(json.dumps({"key": key, "pinned": False}))
 
@@ -108,12 +116,12 @@ def unpin(*, key: common.Key, as_json: common.AsJson = False, location: CacheLoc
 @with_flag_groups
 def verify(
     *,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only report; set nothing aside.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Report damage, but change nothing.")] = False,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
-    """Hash every stored file again, and set aside what is damaged. The exit status is 1 if anything was."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+    """Check every stored file's checksum, and restore or remove damaged files. Damage gives exit status 1."""
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         found = cache.verify(dry_run=dry_run)
     if as_json:
         print(found.model_dump_json(indent=2))
@@ -121,24 +129,29 @@ def verify(
         print(printable(f"{damage.kind}/{damage.key}: {damage.fault}"))
     outcome = "" if dry_run or not found.damaged else ", and restored from a backup or taken out of use"
     say(f"{found.checked:,} checked, {len(found.damaged):,} damaged{outcome}")
-    raise Exit(common.Status.FAILED if found.damaged else 0)
+    raise Exit(ExitStatus.FAILED if found.damaged else 0)
 
 
 @with_flag_groups
 def prune(
     *,
     max_size: common.MaxSize = None,
-    unused_for: Annotated[str | None, Option(help="Also remove what was not used for so long: 90m, 12h, 30d.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would go.")] = False,
+    unused_for: Annotated[
+        str | None, Option(help="Also evict what was not used for this long, such as 90m, 12h or 30d.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List what would be removed, but change nothing.")] = False,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
-    """Remove leftovers, and evict down to the size limit. Pinned and aliased engines and the inputs of jobs stay."""
-    with common.reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+    """Remove leftover files, and evict until the cache fits its size limit.
+
+    Pinned engines, the engines of aliases and the inputs of unfinished jobs stay.
+    """
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         done = cache.prune(max_size=max_size, unused_for=unused_for, dry_run=dry_run)
     if as_json:
         print(done.model_dump_json(indent=2))
     elif done.removed:
-        rows = [[it.kind, it.name, common.format_size(it.size), it.reason] for it in done.removed]
-        common.print_table(["KIND", "NAME", "SIZE", "REASON"], rows)
-    say(f"{'Would free' if dry_run else 'Freed'} {common.format_size(done.bytes)}")
+        rows = [[it.kind, it.name, format_size(it.size), it.reason] for it in done.removed]
+        print_table(["KIND", "NAME", "SIZE", "REASON"], rows)
+    say(f"{'Would free' if dry_run else 'Freed'} {format_size(done.bytes)}")

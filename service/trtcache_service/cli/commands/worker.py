@@ -4,34 +4,46 @@ from typing import Annotated
 
 from typer import Option
 
+from trtcache.cli.output import reported_failures
 from trtcache.errors import InvalidOptionsError
-from trtcache_service.cli import common
-from trtcache_service.cli.commands.serve import WorkerTimeout
+from trtcache_service.cli.flags import common
 
 
 def worker(
-    temporal: Annotated[str | None, Option(help="The farm's Temporal: host:port.")] = None,
-    bucket: Annotated[str | None, Option(help="The bucket that nodes share: s3://name/prefix.")] = None,
-    build: Annotated[bool, Option(envvar="TRTCACHE_BUILD", help="Take builds for this machine's targets.")] = True,
-    calibrate: Annotated[bool, Option(envvar="TRTCACHE_CALIBRATE", help="Take calibrations, on the CPU.")] = True,
+    temporal: Annotated[str | None, Option(help="The farm's Temporal server, as host:port.")] = None,
+    bucket: common.Bucket = None,
+    build: Annotated[
+        bool, Option(envvar="TRTCACHE_BUILD", help="Run builds for this machine's TensorRT and GPUs.")
+    ] = True,
+    calibrate: Annotated[bool, Option(envvar="TRTCACHE_CALIBRATE", help="Run calibrations, which use the CPU.")] = True,
     compute_capability: Annotated[
-        str, Option(envvar="TRTCACHE_COMPUTE_CAPABILITY", help="For TensorRT-RTX, those to build for: 8.9,12.0.")
+        str,
+        Option(
+            envvar="TRTCACHE_COMPUTE_CAPABILITY",
+            help="With TensorRT-RTX, the compute capabilities to build for, such as 8.9,12.0.",
+        ),
     ] = "",
-    host: Annotated[str, Option(envvar="TRTCACHE_HOST", help="For /healthz, /readyz and /metrics.")] = "127.0.0.1",
-    port: Annotated[int, Option(envvar="TRTCACHE_PORT", min=0, max=65535)] = 8001,
+    host: Annotated[
+        str, Option(envvar="TRTCACHE_HOST", help="The address for health checks and metrics.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, Option(envvar="TRTCACHE_PORT", min=0, max=65535, help="The port for health checks and metrics.")
+    ] = 8001,
     cache_dir: common.CacheDir = None,
     index_dir: common.IndexDir = None,
     backend: common.Backend = None,
-    gpus: Annotated[str | None, Option(help="For classic TensorRT, the GPUs to build on: 0,1. Default: all.")] = None,
+    gpus: common.GpuNumbers = None,
     max_size: common.MaxSize = None,
-    max_builds: Annotated[int | None, Option(help="Builds at once, and as many calibrations. Default: 2.")] = None,
+    max_builds: Annotated[
+        int | None, Option(help="Builds to run at once. As many calibrations may run beside them. Default: 2.")
+    ] = None,
     build_timeout: common.BuildTimeout = None,
     build_memory: common.BuildMemory = None,
-    drain_timeout: Annotated[float | None, Option(help="Seconds to finish after SIGTERM. Default: 25.")] = None,
-    worker_timeout: WorkerTimeout = None,
+    drain_timeout: common.DrainTimeout = None,
+    worker_timeout: common.WorkerTimeout = None,
     plugin_dir: common.PluginDir = None,
 ) -> None:
-    """Build for a farm: announce this machine's targets to Temporal, and take their jobs."""
+    """Run a build worker for a farm. It takes the jobs that suit this machine's TensorRT and GPUs."""
     import logging.config
     import signal
 
@@ -40,7 +52,7 @@ def worker(
     from trtcache_service import logs
     from trtcache_service.settings import Settings
 
-    with common.reported_failures():
+    with reported_failures():
         settings = Settings.from_flags(
             temporal=temporal,
             bucket=bucket,
@@ -70,14 +82,14 @@ def worker(
         logging.captureWarnings(True)
         with WorkerService(settings, capabilities, builds=build, calibrates=calibrate) as running:
             if build:
-                running.offer()  # a machine that cannot build says so now
+                running.offer()  # A machine that cannot build fails here, at startup.
             config = uvicorn.Config(
                 create_worker_app(running), host, port, ws="none", log_config=None, access_log=False
             )
             server = uvicorn.Server(config)
 
             def end(number: int, _: object) -> None:
-                """uvicorn passes its signal on to this. As with `serve`, Ctrl-C gives builds no time."""
+                """SIGTERM lets running builds finish, and Ctrl-C stops them at once. uvicorn forwards both."""
                 if number == signal.SIGTERM:
                     running.grace = settings.drain_timeout
                 else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from trtcache.errors import ProfileRequiredError
-from trtcache_service.cli import common
+from trtcache_service.cli.flags import common
 
 if TYPE_CHECKING:
     from trtcache.client.submission import Submission
@@ -163,7 +163,7 @@ def data_paths(*groups: Any) -> dict[str, Path]:
 @contextmanager
 def submission_from(source: ModelFlags, *groups: Any) -> Iterator["Submission"]:
     from trtcache_service.cli.flags.options import read_options, shape_flags
-    from trtcache_service.cli.submissions import submission_of
+    from trtcache_service.sources import submission_of
 
     flags = {name: value for group in (source, *groups) for name, value in group.as_options().items()}
     try:

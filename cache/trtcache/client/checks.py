@@ -1,4 +1,4 @@
-"""Checking what a caller names, the same way for a service and for a local cache."""
+"""Checks of keys and records, which the client and the local cache share."""
 
 import re
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from trtcache.record import EngineFile, Record
 
 
 def hex_digest(text: str, what: str = "key") -> str:
+    """Return a key or a SHA-256 as 64 lower-case hex digits. `what` names it in the error."""
     if not re.fullmatch(r"[0-9a-f]{64}", digits := text.strip().lower().removeprefix("sha256:")):
         raise InvalidOptionsError(f"{text!r:.100} is not a {what}. Give all 64 hex digits.")
     return digits
@@ -16,7 +17,10 @@ def hex_digest(text: str, what: str = "key") -> str:
 def ready_engine(
     engine: str | Record, sha256: str | None, look_up: Callable[[str], Record]
 ) -> tuple[Record, EngineFile]:
-    """The record and the file of an engine that can be fetched, with exactly the bytes named, if any are."""
+    """Return an engine's record and file description, or raise why the engine cannot be fetched.
+
+    With `sha256`, the engine must have that digest.
+    """
     wanted = None if sha256 is None else hex_digest(sha256, "SHA-256")
     key = hex_digest(engine) if isinstance(engine, str) else engine.key
     gone = EngineNotKeptError(f"The engine {key} with SHA-256 {wanted} is gone. Building it again gives other bytes.")
@@ -28,7 +32,7 @@ def ready_engine(
         raise
     if wanted and (record.engine is None or record.engine.sha256 != wanted):
         raise gone
-    if record.engine is None:  # a job that failed to save an engine's model has not taken the engine away
+    if record.engine is None:  # A failed job that only had to save the model leaves the engine usable.
         record.raise_if_failed()
     if record.parts:
         raise InvalidOptionsError(f"{key} is a model in parts, with no engine of its own. Fetch each part by its key.")

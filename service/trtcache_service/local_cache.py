@@ -1,20 +1,25 @@
-"""A cache directory behind the methods of `trtcache.Client`, with no server."""
+"""The cache that commands use when they are given no server.
+
+`LocalCache` is the `EngineService` itself, so it inherits every operation. Give a new operation the same name and
+arguments in `EngineService` and in `Client`, and commands can call it on either with no code here. mypy checks each
+call on a `Cache` against both classes. This module adds only the methods that must be different without HTTP: they read
+and write the caller's files directly, or they wait for a job that runs in this process.
+"""
 
 import json
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from trtcache.aliases import Alias, Node
+from trtcache.client.checks import hex_digest, ready_engine
 from trtcache.client.files import CHUNK_BYTES, OnProgress, replacing
-from trtcache.client.names import hex_digest, ready_engine
 from trtcache.client.submission import Submission
 from trtcache.errors import TrtcacheError
-from trtcache.explain import Diff
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, Record, Stats
 from trtcache.request import validate
@@ -28,7 +33,9 @@ from trtcache_service.engines.local_files import Submit, submit_files
 from trtcache_service.engines.service import EngineService
 from trtcache_service.engines.stats import cache_stats
 from trtcache_service.engines.ticket import AnyRecord, Ticket
-from trtcache_service.settings import Settings
+
+if TYPE_CHECKING:
+    from trtcache.client.client import Client
 
 _Answer = TypeVar("_Answer")
 
@@ -36,56 +43,52 @@ _POLL_SECONDS = 0.1
 _PAGE_ITEMS = 1000
 
 
-@contextmanager
-def open_local_cache(**flags: Any) -> Iterator["LocalCache"]:
-    with EngineService(Settings.from_flags(**flags)) as service:
-        yield LocalCache(service)
+Cache: TypeAlias = "Client | LocalCache"
 
 
-class LocalCache:
-    def __init__(self, service: EngineService) -> None:
-        self.service = service
+class LocalCache(EngineService):
+    """A cache directory with the methods of `trtcache.Client`. That class documents them."""
 
     def build(self, model: Submission, *, wait: bool = True, progress: OnProgress | None = None) -> Record:
-        """A job that is not waited for stops with this process, and the next to ask about its key takes it over."""
-        ticket = self._submit(self.service.admission.submit, model)
+        """With `wait=False` the job stops when this process ends. The next process to look up its key resumes it."""
+        ticket = self._submit_files(self.admission.submit, model)
         if wait and ticket.record.lacks_table:
-            with suppress(TrtcacheError):  # the engine is sound, and its record says that the table is missing
+            with suppress(TrtcacheError):  # The engine is usable, and its record warns that the table is missing.
                 self.calibrate(model, progress=progress)
                 return self.why(model)
-        return self._see_through(ticket, self.service.record, progress) if wait else ticket.answer()
+        return self._finish(ticket, self.record, progress) if wait else ticket.answer()
 
     def why(self, model: Submission, *, progress: OnProgress | None = None) -> Record:
-        return self._submit(partial(self.service.admission.submit, dry_run=True), model).answer()
+        return self._submit_files(partial(self.admission.submit, dry_run=True), model).answer()
 
     def calibrate(self, submission: Submission, *, progress: OnProgress | None = None) -> CalibrationRecord:
-        calibrations = self.service.calibrations
-        return self._see_through(self._submit(calibrations.submit, submission), calibrations.record, progress)
+        calibrations = self.calibrations
+        return self._finish(self._submit_files(calibrations.submit, submission), calibrations.record, progress)
 
     def analyze(self, submission: Submission, *, progress: OnProgress | None = None) -> Analysis:
-        analyses = self.service.analyses
+        analyses = self.analyses
         return analyses.result(
-            self._see_through(self._submit(analyses.submit, submission), analyses.record, progress).key
+            self._finish(self._submit_files(analyses.submit, submission), analyses.record, progress).key
         )
 
     def wait(self, key: str, *, progress: OnProgress | None = None) -> Record:
-        return self._follow(self.service.record, hex_digest(key), progress)
+        return self._wait_for_job(self.record, hex_digest(key), progress)
 
     def fetch(
         self, engine: str | Record, path: Path, *, sha256: str | None = None, progress: OnProgress | None = None
     ) -> Record:
-        record, file = ready_engine(engine, sha256, self.service.record)
-        with self.service.files.engine(record.key, file.sha256).file as source, replacing(path) as target:
+        record, file = ready_engine(engine, sha256, self.record)
+        with self.files.engine(record.key, file.sha256).file as source, replacing(path) as target:
             shutil.copyfileobj(source, target, CHUNK_BYTES)
         return record
 
     def resolve(self, alias: str, **node: Any) -> Record:
-        return self.service.aliases.resolve(alias, validate(Node, node))[0]
+        return self.aliases.resolve(alias, validate(Node, node))[0]
 
     def fetch_model(
         self, key: str, path: Path, *, part: int | None = None, data: bool = False, progress: OnProgress | None = None
     ) -> None:
-        files, key = self.service.files, hex_digest(key)
+        files, key = self.files, hex_digest(key)
         opened = files.saved_model(key, data=data) if part is None else files.part(key, part, data=data)
         with opened.file as source, replacing(path) as target:
             shutil.copyfileobj(source, target, CHUNK_BYTES)
@@ -100,96 +103,82 @@ class LocalCache:
         batching: bool = True,
         progress: OnProgress | None = None,
     ) -> None:
-        exports = self.service.exports
+        exports = self.exports
         with exports.open(hex_digest(key), format, name, batching=batching) as export, replacing(path) as target:
             target.writelines(export.chunks())
 
-    def diff(self, key: str, other: str) -> Diff:
-        return self.service.diff(hex_digest(key), hex_digest(other))
-
-    def record(self, key: str) -> Record:
-        return self.service.record(hex_digest(key))
+    def locate(self, key: str) -> str:
+        """Return the folder of an engine's files, after downloading them if only the bucket has them."""
+        self.store.fetch_entry(key)
+        return str(self.store.layout.entry(key))
 
     def info(self, key: str) -> dict[str, Any]:
-        with self.service.files.info(hex_digest(key)).file as file:
+        with self.files.info(hex_digest(key)).file as file:
             return dict(json.load(file))
 
     def log(self, key: str) -> str:
-        with self.service.files.log(hex_digest(key)).file as file:
+        with self.files.log(hex_digest(key)).file as file:
             return file.read().decode(errors="replace")
 
     def table(self, of: str | CalibrationRecord, format: Any = "tensorrt", header: str | None = None) -> bytes:
         from trtcache_service.engines.table_forms import convert_table
 
-        service = self.service
-        text = service.files.table(hex_digest(of)) if isinstance(of, str) else service.calibrations.table(of.key)
+        text = self.files.table(hex_digest(of)) if isinstance(of, str) else self.calibrations.table(of.key)
         return convert_table(text, format, header)
 
     def engines(self, **filters: str | Sequence[str] | None) -> Iterator[Record]:
         fields = {"label": "labels", "q": "search"}
         given: dict[str, Any] = {fields.get(name, name): value for name, value in filters.items() if value}
-        self.service.store.inventory.reconcile()
+        self.store.inventory.reconcile()
         cursor = None
         while True:
-            page = self.service.list(Filter(**given), cursor, _PAGE_ITEMS)
+            page = self.list(Filter(**given), cursor, _PAGE_ITEMS)
             yield from page.items
             if (cursor := page.next) is None:
                 return
 
-    def pin(self, key: str) -> None:
-        self.service.pin(hex_digest(key))
-
-    def unpin(self, key: str) -> None:
-        self.service.unpin(hex_digest(key))
-
-    def delete(self, key: str) -> None:
-        self.service.delete(hex_digest(key))
-
-    def cancel(self, key: str) -> Record:
-        return self.service.cancel(hex_digest(key))
-
-    def aliases(self) -> list[Alias]:
-        return self.service.aliases.all()
+    def list_aliases(self) -> list[Alias]:
+        return self.aliases.all()
 
     def alias(self, name: str) -> Alias:
-        return self.service.aliases.get(name)
+        return self.aliases.get(name)
 
     def set_alias(self, name: str, keys: Sequence[str], *, expected: Expected = None) -> Alias:
-        return self.service.aliases.set(name, list(map(hex_digest, keys)), expected)[0]
+        return self.aliases.set(name, list(map(hex_digest, keys)), expected)[0]
 
     def roll_back_alias(self, name: str, to: int | None = None, *, expected: Expected = None) -> Alias:
-        return self.service.aliases.roll_back(name, to, expected)
+        return self.aliases.roll_back(name, to, expected)
 
     def delete_alias(self, name: str, *, expected: Expected = None) -> None:
-        self.service.aliases.delete(name, expected)
+        self.aliases.delete(name, expected)
 
     def verify(self, *, dry_run: bool = False) -> Verification:
-        return upkeep.verify(self.service, dry_run=dry_run)
+        return upkeep.verify(self, dry_run=dry_run)
 
     def prune(self, *, max_size: str | None = None, unused_for: str | None = None, dry_run: bool = False) -> Pruning:
-        return upkeep.prune(self.service, max_size, unused_for, dry_run=dry_run)
+        return upkeep.prune(self, max_size, unused_for, dry_run=dry_run)
 
     def stats(self) -> Stats:
-        self.service.store.inventory.reconcile()
-        return cache_stats(self.service.store)
+        self.store.inventory.reconcile()
+        return cache_stats(self.store)
 
     def targets(self) -> list[AvailableTarget]:
-        return self.service.host.targets()
+        return self.host.targets()
 
-    def _submit(self, submit: Submit[_Answer], submission: Submission) -> _Answer:
-        return submit_files(self.service.store, submit, submission.request, lambda: submission.files)
+    def _submit_files(self, submit: Submit[_Answer], submission: Submission) -> _Answer:
+        return submit_files(self.store, submit, submission.request, lambda: submission.files)
 
-    def _see_through(
+    def _finish(
         self, ticket: Ticket[AnyRecord], read: Callable[[str], AnyRecord], progress: OnProgress | None
     ) -> AnyRecord:
         if not ticket.record.is_active:
             return ticket.answer()
-        tidy(self.service.store)  # where no server runs, nobody else does
-        return ticket.answer(self._follow(read, ticket.record.key, progress))
+        tidy(self.store)  # Without a server, nothing else cleans up the cache.
+        return ticket.answer(self._wait_for_job(read, ticket.record.key, progress))
 
-    def _follow(self, read: Callable[[str], AnyRecord], key: str, progress: OnProgress | None) -> AnyRecord:
+    def _wait_for_job(self, read: Callable[[str], AnyRecord], key: str, progress: OnProgress | None) -> AnyRecord:
         ended = threading.Event()
-        with self.service.runner.listening(key, ended.set), closing(self.service.follow(key)) as feed:
+        with self.runner.listening(key, ended.set), closing(self.follow(key)) as feed:
             while True:
                 ended.clear()
                 record = read(key)
@@ -200,13 +189,13 @@ class LocalCache:
                     record.raise_if_failed()
                     return record
                 if isinstance(record, Record) and record.parts:
-                    self._tend_parts(record, progress)
+                    self._adopt_parts(record, progress)
                 ended.wait(_POLL_SECONDS)
 
-    def _tend_parts(self, whole: Record, progress: OnProgress | None) -> None:
-        """Their jobs have keys of their own, and with no server nobody else takes over those of a stopped command."""
+    def _adopt_parts(self, whole: Record, progress: OnProgress | None) -> None:
+        """Resume the jobs of a partitioned model's parts that a stopped command left. No server is there to do it."""
         for part in whole.parts or []:
             if part.key:
-                self.service.runner.adopt(part.key)
+                self.runner.adopt(part.key)
         if progress and whole.progress:
             progress(whole.progress)

@@ -1,35 +1,35 @@
-"""What `trtcache doctor` looks at. A new check is a function in `CHECKS`."""
+"""The checks of this machine. To add one, write a function and list it in `CHECKS`."""
 
 import platform
 import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal
 
 from trtcache.capabilities import RTX, Feature, rtx_engine_runs_on, title
 from trtcache.errors import TrtcacheError, UnavailableError, listed
 from trtcache.store.layout import Layout
 from trtcache_service.build.host.survey import Survey
 from trtcache_service.build.host.targets import Host, available_targets
+from trtcache_service.doctor.builds import check_builds
+from trtcache_service.doctor.findings import Finding, plugin_finding
 from trtcache_service.settings import Settings
 
 _PACKAGES = ("trtcache", "onnx", "onnxruntime", "numpy", "pycuda")
-_LITTLE_SPACE = 5 * 10**9
-_INNER_FEATURES = {Feature.STREAM_WRITER, Feature.CHOSEN_CAPABILITIES, Feature.STANDARD_PLUGINS, Feature.TIMING_CACHE}
+_LOW_SPACE_BYTES = 5 * 10**9
+_INTERNAL_FEATURES = {
+    Feature.STREAM_WRITER,
+    Feature.CHOSEN_CAPABILITIES,
+    Feature.STANDARD_PLUGINS,
+    Feature.TIMING_CACHE,
+}
 
 
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    status: Literal["ok", "note", "problem"]  # a problem stops builds; a note does not
-    detail: str  # with the remedy, where something is wrong
+class Machine:
+    """The settings, and the TensorRT and GPUs that were found, which all checks share."""
 
-
-class Patient:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.survey: Survey | None = None
@@ -40,7 +40,7 @@ class Patient:
             self.survey_fault = error.detail
 
 
-def check_versions(patient: Patient) -> Iterator[Finding]:
+def check_versions(machine: Machine) -> Iterator[Finding]:
     found = [f"Python {platform.python_version()}"]
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -48,10 +48,10 @@ def check_versions(patient: Patient) -> Iterator[Finding]:
     yield Finding("versions", "ok", listed(found))
 
 
-def check_tensorrt(patient: Patient) -> Iterator[Finding]:
-    survey = patient.survey
+def check_tensorrt(machine: Machine) -> Iterator[Finding]:
+    survey = machine.survey
     if survey is None or survey.tensorrt_fault or survey.version is None:
-        yield Finding("TensorRT", "problem", (survey and survey.tensorrt_fault) or patient.survey_fault)
+        yield Finding("TensorRT", "problem", (survey and survey.tensorrt_fault) or machine.survey_fault)
         return
     cuda = f" for CUDA {survey.cuda}" if survey.cuda else ""
     yield Finding("TensorRT", "ok", f"{title(survey.backend, survey.version)}{cuda}, from {survey.library}")
@@ -64,8 +64,8 @@ def check_tensorrt(patient: Patient) -> Iterator[Finding]:
         )
 
 
-def check_gpus(patient: Patient) -> Iterator[Finding]:
-    if (survey := patient.survey) is None:
+def check_gpus(machine: Machine) -> Iterator[Finding]:
+    if (survey := machine.survey) is None:
         return
     release = _driver_release()
     if facts := [*filter(None, [release, survey.driver_cuda and f"runs CUDA up to {survey.driver_cuda}"])]:
@@ -86,21 +86,21 @@ def check_gpus(patient: Patient) -> Iterator[Finding]:
             yield Finding(f"GPU {gpu.index}", "ok", detail)
 
 
-def check_options(patient: Patient) -> Iterator[Finding]:
-    if patient.survey is None or patient.survey.fault:
+def check_options(machine: Machine) -> Iterator[Finding]:
+    if machine.survey is None or machine.survey.fault:
         return
-    for target in available_targets(patient.survey):
+    for target in available_targets(machine.survey):
         has_dla = any(gpu.dla_cores for gpu in target.devices)
         lacking = [
             feature.value
             for feature in Feature
-            if feature not in _INNER_FEATURES and not (has_dla if feature is Feature.DLA else target.has(feature))
+            if feature not in _INTERNAL_FEATURES and not (has_dla if feature is Feature.DLA else target.has(feature))
         ]
         yield Finding("options", "ok", f"{target.gpu or target.backend} has all but {listed(lacking)}")
 
 
-def check_cache_dir(patient: Patient) -> Iterator[Finding]:
-    folder = patient.settings.cache_dir
+def check_cache_dir(machine: Machine) -> Iterator[Finding]:
+    folder = machine.settings.cache_dir
     try:
         Layout(folder).create()
     except UnavailableError as error:
@@ -108,32 +108,25 @@ def check_cache_dir(patient: Patient) -> Iterator[Finding]:
         return
     free = shutil.disk_usage(folder).free
     detail = f"{folder} can be written, with {free / 10**9:,.1f} GB free"
-    if free < _LITTLE_SPACE:
+    if free < _LOW_SPACE_BYTES:
         yield Finding("cache directory", "note", f"{detail}. Free some space, or choose another with --cache-dir.")
     else:
         yield Finding("cache directory", "ok", detail)
 
 
-def check_plugins(patient: Patient) -> Iterator[Finding]:
+def check_plugins(machine: Machine) -> Iterator[Finding]:
     from trtcache_service.build.plugins.catalogue import Catalogue
 
-    if (folder := patient.settings.plugin_dir) is None or patient.survey is None or patient.survey.fault:
+    if (folder := machine.settings.plugin_dir) is None or machine.survey is None or machine.survey.fault:
         return
     try:
-        items = Catalogue(folder).items(available_targets(patient.survey)[0].own())
+        items = Catalogue(folder).items(available_targets(machine.survey)[0].own())
     except TrtcacheError as error:
         yield Finding("plugins", "problem", error.detail)
         return
     if not items:
         yield Finding("plugins", "note", f"{folder} holds no plugins. `trtcache plugin build` makes one.")
     yield from (plugin_finding(item.model_dump()) for item in items)
-
-
-def plugin_finding(item: dict[str, Any]) -> Finding:
-    if item["problems"]:
-        return Finding(f"plugin {item['name']}", "problem", " ".join(item["problems"]))
-    gives = [operator["name"] for operator in item["operators"]] + ["operators for ONNX Runtime"] * item["onnxruntime"]
-    return Finding(f"plugin {item['name']}", "ok", f"It gives {listed(gives)}")
 
 
 def _driver_release() -> str | None:
@@ -144,7 +137,7 @@ def _driver_release() -> str | None:
     return match[0] if match else None
 
 
-CHECKS: list[Callable[[Patient], Iterator[Finding]]] = [
+CHECKS: list[Callable[[Machine], Iterator[Finding]]] = [
     check_versions,
     check_tensorrt,
     check_gpus,
@@ -152,3 +145,12 @@ CHECKS: list[Callable[[Patient], Iterator[Finding]]] = [
     check_cache_dir,
     check_plugins,
 ]
+
+
+def check_machine(settings: Settings, *, build: bool) -> Iterator[Finding]:
+    """Run every check. With `build`, also build small engines."""
+    machine = Machine(settings)
+    for check in CHECKS:
+        yield from check(machine)
+    if build:
+        yield from check_builds(settings, machine.survey)

@@ -1,0 +1,1 @@
+"""The parts of the command line that need neither TensorRT nor ONNX. `trtcache_service.cli` builds on them."""
