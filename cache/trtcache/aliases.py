@@ -8,13 +8,13 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from trtcache.capabilities import (
-    RTX,
-    RTX_DEFAULT_CAPABILITIES,
+    BACKENDS,
+    DEFAULT_CAPABILITIES,
+    is_chosen_or_default,
     is_new_enough,
     loads_in_later_version,
     loads_on_platform,
     numbers,
-    rtx_engine_runs_on,
     title,
 )
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, listed
@@ -47,11 +47,13 @@ class AliasedEngine(BaseModel):
     @property
     def default_capabilities(self) -> list[str]:
         """The oldest GPU of each kind that the engine loads on if its target names none."""
-        return [it for it in RTX_DEFAULT_CAPABILITIES if is_new_enough(it, self.min_compute_capability)]
+        return [it for it in DEFAULT_CAPABILITIES if is_new_enough(it, self.min_compute_capability)]
 
     def describe(self) -> str:
         target, defaults = self.target, self.default_capabilities
-        any_gpu = listed(defaults).replace("12.0", "12.x") if target.backend == RTX else f"{defaults[0]}+"
+        any_gpu = f"{defaults[0]}+"
+        if BACKENDS[target.backend].has_default_gpus:
+            any_gpu = listed(defaults).replace("12.0", "12.x")
         capabilities = listed(target.compute_capability) or any_gpu
         gpu = f"{target.gpu}, " if target.gpu else ""
         later = " or later" * self.version_compatible
@@ -144,8 +146,8 @@ def _hardware_fits(engine: AliasedEngine, node: Node) -> bool:
     if capability := node.compute_capability:
         if not is_new_enough(capability, engine.min_compute_capability):
             return False
-        if target.backend == RTX:
-            return rtx_engine_runs_on(target.compute_capability, capability)
+        if BACKENDS[target.backend].has_default_gpus:
+            return is_chosen_or_default(capability, target.compute_capability)
         if target.hardware_compatibility == "ampere_plus":
             return numbers(capability) >= (8, 0)
         if capability not in target.compute_capability:

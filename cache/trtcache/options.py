@@ -1,15 +1,29 @@
 """Build options as callers write them.
 
-The defaults here are frozen: keys leave out whatever equals them, so changing one would serve wrong engines.
+Never change a default. A key leaves out every option that has its default value, so a new default would give the old
+key to a different engine.
+
 Every option is in the key unless its field is marked `NotInKey`, with the reason.
 """
 
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from trtcache.capabilities import BACKENDS, CLASSIC, RTX, Feature, Need, Requirement
 from trtcache.io_formats import EVERY_TENSOR, IoFormat
+from trtcache.precisions import DEFAULT_MIN_COSINE, PRECISIONS, RequestedPrecision
 from trtcache.preprocess import Preprocess
 from trtcache.section import AnyCase, KeyedAs, NotInKey, Section
 
@@ -25,7 +39,7 @@ def parse_capability(value: object) -> str:
 
 
 def _capabilities(value: object) -> object:
-    """`8.9`, `89` and `sm_89`, alone or in a list, as a sorted list of `"8.9"`."""
+    """Turn `8.9`, `89` or `sm_89`, alone or in a list, into a sorted list of strings such as `"8.9"`."""
     items = [] if value is None else value if isinstance(value, list | tuple) else [value]
     return sorted(set(map(parse_capability, items)), key=float)
 
@@ -50,7 +64,7 @@ def parse_platform(value: object) -> object:
 
 
 def _compatibility_level(value: object) -> object:
-    """Also as trtexec writes them."""
+    """Accept trtexec's spellings too."""
     if not isinstance(value, str):
         return "none" if value is None else value
     name = value.strip().lower().replace("-", "_")
@@ -65,7 +79,8 @@ _Formats = Annotated[
     dict[str, Annotated[str, AfterValidator(lambda text: str(IoFormat.parse(text)))]],
     BeforeValidator(_by_tensor, json_schema_input_type=dict[str, str] | str),
 ]
-Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8"], AnyCase]
+Precision = Annotated[RequestedPrecision, AnyCase]
+BackendName: Any = Literal[tuple(BACKENDS)]
 _Dims = list[Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_not_a_bool)]]
 _IN_TABLE, _IN_TARGET, _IN_LOWERING = KeyedAs("calibration"), KeyedAs("target"), KeyedAs("lowering")
 _LabelName = Annotated[str, StringConstraints(min_length=1, max_length=128, pattern=r"^[^=]*$")]
@@ -73,11 +88,11 @@ _LabelValue = Annotated[str, StringConstraints(max_length=1024)]
 
 
 class ShapeRange(Section):
-    """The shapes that an input may have. For an input that is itself a shape, its values."""
+    """The range of shapes of one input. For an input that is a shape tensor, the range of its values."""
 
-    min: _Dims
-    opt: _Dims | None = Field(None, description="The shape to optimise for. Default: `max`.")
-    max: _Dims
+    min: _Dims = Field(description="The smallest shape.")
+    opt: _Dims | None = Field(None, description="The shape that the engine is tuned for. Default: `max`.")
+    max: _Dims = Field(description="The largest shape.")
 
     @property
     def optimum(self) -> list[int]:
@@ -101,96 +116,221 @@ Profile = dict[str, Annotated[ShapeRange, BeforeValidator(_as_range, json_schema
 
 
 class CalibrationOptions(Section):
-    method: Annotated[Literal["minmax", "entropy", "percentile", "mse", "native"], AnyCase, _IN_TABLE] = "entropy"
-    percentile: Annotated[float, _IN_TABLE] = Field(99.99, gt=0, le=100)
-    batch_size: Annotated[int, _IN_TABLE] = Field(
-        1, ge=1, le=65536, description="Samples per run, where the first axis is dynamic."
+    method: Annotated[Literal["minmax", "entropy", "percentile", "mse", "native"], AnyCase, _IN_TABLE] = Field(
+        "entropy",
+        description="How each tensor's range is chosen from its values. `native` uses TensorRT 10's own calibrator.",
     )
-    preprocess: Annotated[Preprocess, _IN_TABLE] = Preprocess()
+    percentile: Annotated[float, _IN_TABLE] = Field(
+        99.99, gt=0, le=100, description="With the method `percentile`: the percentage of values that the range covers."
+    )
+    batch_size: Annotated[int, _IN_TABLE] = Field(
+        1, ge=1, le=65536, description="Samples in each run of the model, if an input's first axis is dynamic."
+    )
+    preprocess: Annotated[Preprocess, _IN_TABLE] = Field(
+        Preprocess(), description="How images in the calibration and validation data become the model's input."
+    )
 
 
 class AccuracyOptions(Section):
-    min_cosine: float | None = Field(0.99, ge=-1, le=1)
-    min_top1_agreement: float | None = Field(None, ge=0, le=1)
-    on_miss: Annotated[Literal["repair", "fail", "warn"], AnyCase] = "repair"
+    min_cosine: float | None = Field(
+        DEFAULT_MIN_COSINE,
+        ge=-1,
+        le=1,
+        description="The lowest cosine similarity allowed between each output and the original model's.",
+    )
+    min_top1_agreement: float | None = Field(
+        None, ge=0, le=1, description="The lowest share of samples whose top class must match the original model's."
+    )
+    on_miss: Annotated[Literal["repair", "fail", "warn"], AnyCase] = Field(
+        "repair",
+        description="What to do if a limit is not met. `repair` keeps the most sensitive layers in float, `fail` "
+        "refuses the build, and `warn` builds the engine with a warning.",
+    )
+
+    def for_precision(self, precision: str) -> Self:
+        """These limits, with the precision's own default in place of a `min_cosine` that the caller left out."""
+        default = PRECISIONS[precision].min_cosine
+        if "min_cosine" in self.model_fields_set or self.min_cosine == default:
+            return self
+        limits = self.model_copy(update={"min_cosine": default})
+        limits.model_fields_set.remove("min_cosine")  # It must still count as left out if the precision changes.
+        return limits
 
 
 class TargetOptions(Section):
-    """What the engine must load in. A field that is left out means the service's own."""
+    """Where the engine must load. A field that is left out takes the value of the machine that builds."""
 
-    backend: Annotated[Literal["tensorrt-rtx", "tensorrt"] | None, AnyCase, _IN_TARGET] = None
-    compute_capability: Annotated[list[str], BeforeValidator(_capabilities), _IN_TARGET] = []
-    platform: Annotated[str | None, BeforeValidator(parse_platform), _IN_TARGET] = None
-    version: Annotated[str | None, BeforeValidator(_version), _IN_TARGET] = Field(
-        None, description="A TensorRT version, whole or its first numbers."
+    backend: Annotated[BackendName | None, AnyCase, _IN_TARGET] = Field(
+        None, description="The runtime that will load the engine: TensorRT-RTX, or classic TensorRT."
     )
-    gpu: Annotated[str | None, _IN_TARGET] = Field(None, description="Classic TensorRT: the GPU's model, such as `L4`.")
+    compute_capability: Annotated[list[str], BeforeValidator(_capabilities), _IN_TARGET] = Field(
+        [], description="The compute capabilities of the GPUs that will run the engine, such as `8.9`."
+    )
+    platform: Annotated[str | None, BeforeValidator(parse_platform), _IN_TARGET] = Field(
+        None, description="The operating system and CPU that will load the engine, such as `windows-x86_64`."
+    )
+    version: Annotated[str | None, BeforeValidator(_version), _IN_TARGET] = Field(
+        None, description="The TensorRT version that must build the engine, in full or as a prefix such as `10.16`."
+    )
+    gpu: Annotated[str | None, _IN_TARGET] = Field(
+        None, description="Classic TensorRT only: the GPU model to build for, such as `L4`."
+    )
     hardware_compatibility: Annotated[
         Literal["none", "same_compute_capability", "ampere_plus"], BeforeValidator(_compatibility_level), _IN_TARGET
-    ] = Field("none", description="Classic TensorRT: on which other GPUs the engine must load.")
+    ] = Field("none", description="Classic TensorRT only: the other GPUs on which the engine must load too.")
+
+
+@dataclass(frozen=True, eq=False)
+class TensorRtSetting:
+    """Marks a builder option with all that the builder, the capability check and `trtcache trtexec` need to know."""
+
+    flag: str | None = None  # for a bool: the member of trt.BuilderFlag that it sets or clears
+    attribute: str | None = None  # for a number: the attribute of trt.IBuilderConfig that it is assigned to
+    trtexec: tuple[str, ...] = ()  # trtexec's flags, which give the number, or give a bool the opposite of its default
+    needs: Mapping[str, Need] | None = None  # for any value but the default; None if every TensorRT has the option
+    remark: str = ""  # a sentence to add to the refusal
+
+
+_REFIT_NEEDS = {CLASSIC: Need(), RTX: Need(gpu="7.5")}
+_REFIT_REMARK = "TensorRT-RTX needs a GPU that the engine runs on for this, and pycuda to find it."
 
 
 class BuilderOptions(Section):
-    optimization_level: int = Field(3, ge=0, le=5)
-    workspace_mib: int | None = Field(None, ge=0, le=2**30, description="Limit on the engine's scratch memory.")
-    tf32: bool = True
-    sparsity: bool = False
-    version_compatible: bool = Field(False, description="The engine loads in later releases of TensorRT too.")
-    refit: bool = Field(False, description="The engine's weights can be replaced after it is loaded.")
-    strip_weights: bool = Field(False, description="The engine holds no weights, and must be refitted with them.")
-    weight_streaming: bool = Field(False, description="Weights may stay in host memory while the engine runs.")
-    dla_core: Annotated[int | None, BeforeValidator(_not_a_bool)] = Field(None, ge=0, le=255)
-    gpu_fallback: bool = Field(False, description="With `dla_core`: layers that the DLA cannot run go to the GPU.")
-    input_formats: _Formats = Field({}, description="Such as `fp16:hwc8`, by name; `*` stands for all the others.")
-    output_formats: _Formats = Field({}, description="As `input_formats`.")
+    """Settings of TensorRT's builder."""
+
+    # A new bool or int field needs no other code: it gets its place in the key and its command-line flag by itself.
+    optimization_level: Annotated[
+        int, TensorRtSetting(attribute="builder_optimization_level", trtexec=("--builderOptimizationLevel",))
+    ] = Field(3, ge=0, le=5, description="From 0 to 5. At a higher level TensorRT searches longer for fast kernels.")
+    workspace_mib: int | None = Field(
+        None, ge=0, le=2**30, description="The most scratch memory that the engine may use on the GPU, in MiB."
+    )
+    tf32: Annotated[bool, TensorRtSetting(flag="TF32", trtexec=("--noTF32",))] = Field(
+        True, description="Let FP32 convolutions and matrix products round their inputs to TF32, which is faster."
+    )
+    sparsity: Annotated[bool, TensorRtSetting(flag="SPARSE_WEIGHTS", needs={CLASSIC: Need(gpu="8.0"), RTX: Need()})] = (
+        Field(False, description="Use sparse kernels for weights that already have the 2:4 pattern of zeros.")
+    )
+    version_compatible: Annotated[
+        bool,
+        TensorRtSetting(flag="VERSION_COMPATIBLE", trtexec=("--versionCompatible", "--vc"), needs={CLASSIC: Need()}),
+    ] = Field(False, description="Make the engine load in later releases of TensorRT too.")
+    refit: Annotated[
+        bool,
+        TensorRtSetting(
+            flag="REFIT", trtexec=("--refit", "--stripAllWeights"), needs=_REFIT_NEEDS, remark=_REFIT_REMARK
+        ),
+    ] = Field(False, description="Allow the engine's weights to be replaced after it is loaded.")
+    strip_weights: Annotated[
+        bool,
+        TensorRtSetting(
+            flag="STRIP_PLAN",
+            trtexec=("--stripWeights", "--weightless", "--stripAllWeights"),
+            needs=_REFIT_NEEDS,
+            remark=_REFIT_REMARK,
+        ),
+    ] = Field(False, description="Leave the weights out of the engine. It must be refitted with them before it runs.")
+    weight_streaming: Annotated[
+        bool,
+        TensorRtSetting(
+            flag="WEIGHT_STREAMING", trtexec=("--allowWeightStreaming",), needs={CLASSIC: Need("10.1"), RTX: Need()}
+        ),
+    ] = Field(False, description="Allow weights to stay in host memory, and be copied to the GPU as the engine runs.")
+    dla_core: Annotated[
+        int | None,
+        BeforeValidator(_not_a_bool),
+        TensorRtSetting(
+            attribute="DLA_core", trtexec=("--useDLACore",), needs=Feature.DLA.needs, remark=Feature.DLA.remark
+        ),
+    ] = Field(None, ge=0, le=255, description="Build for this core of a Jetson's deep learning accelerator (DLA).")
+    gpu_fallback: Annotated[bool, TensorRtSetting(flag="GPU_FALLBACK", trtexec=("--allowGPUFallback",))] = Field(
+        False, description="In a build for the DLA, run the layers that the DLA lacks on the GPU."
+    )
+    input_formats: _Formats = Field(
+        {},
+        description="The type and memory layout of the engine's inputs by name, such as `fp16:hwc8`. The name `*` "
+        "stands for every input that is not named.",
+    )
+    output_formats: _Formats = Field(
+        {}, description="The type and memory layout of the engine's outputs, written as in `input_formats`."
+    )
+
+    @classmethod
+    def settings(cls) -> Iterator[tuple[str, TensorRtSetting]]:
+        """The name and the mark of each option that is marked `TensorRtSetting`."""
+        for name, field in cls.model_fields.items():
+            yield from ((name, mark) for mark in field.metadata if isinstance(mark, TensorRtSetting))
+
+    @classmethod
+    def requirements(cls) -> dict[str, Requirement]:
+        """By name, for the options that not every TensorRT has."""
+        return {name: Requirement(f"builder.{name}", it.needs, it.remark) for name, it in cls.settings() if it.needs}
+
+    def is_default(self, name: str) -> bool:
+        return bool(getattr(self, name) == type(self).model_fields[name].default)
 
 
 class DebugOptions(Section):
     save_model: Annotated[bool, NotInKey("It keeps a copy of the builder's input.")] = Field(
-        False, description="Keep the ONNX that TensorRT is given."
+        False, description="Keep the ONNX model that TensorRT is given, after any casts and quantization."
     )
     log_level: Annotated[Literal["error", "warning", "info", "verbose"], AnyCase, NotInKey("It filters the log.")] = (
-        "info"
+        Field("info", description="How much detail the build log has.")
     )
 
 
 class Options(Section):
     precision: Annotated[Precision, KeyedAs("options.precision")] = Field(
-        "fp32", description="`fp32` keeps the types as they are in the model."
+        "fp32", description="The precision to convert the model to. `fp32` keeps the model's own types."
     )
     remainder: Annotated[Literal["fp32", "fp16"], AnyCase, _IN_LOWERING] = Field(
-        "fp32", description="With int8: all that is not."
+        "fp32", description="With a quantized precision such as `int8`: the precision of the layers not quantized."
     )
     profiles: Annotated[list[Profile], KeyedAs("options.profiles")] = Field(
-        [], max_length=MAX_PROFILES, description="Each gives ranges by input name."
+        [],
+        max_length=MAX_PROFILES,
+        description="TensorRT's optimization profiles. Each gives a range of shapes for every dynamic input, by name.",
     )
-    calibration: CalibrationOptions = CalibrationOptions()
-    accuracy: Annotated[AccuracyOptions, _IN_LOWERING] = AccuracyOptions()
+    calibration: CalibrationOptions = Field(
+        CalibrationOptions(), description="How the scales for quantization are computed from the calibration data."
+    )
+    accuracy: Annotated[AccuracyOptions, _IN_LOWERING] = Field(
+        AccuracyOptions(), validate_default=True, description="How closely the engine must match the original model."
+    )
     keep_float: Annotated[list[str], _IN_LOWERING] = Field(
-        [], max_length=10_000, description="Node names or globs left in their own type."
+        [], max_length=10_000, description="Names or globs of the nodes that are neither quantized nor cast."
     )
-    target: TargetOptions = TargetOptions()
-    builder: BuilderOptions = BuilderOptions()
+    target: TargetOptions = Field(TargetOptions(), description="The TensorRT, platform and GPUs to build for.")
+    builder: BuilderOptions = Field(BuilderOptions(), description="How TensorRT builds the engine.")
     plugins: Annotated[list[str], KeyedAs("plugins")] = Field(
-        [], max_length=256, description="Names from `GET /plugins`."
+        [], max_length=256, description="The plugins that the model needs, by their file names in the plugin directory."
     )
     embed_plugins: Annotated[bool, KeyedAs("options.embed_plugins")] = Field(
-        False, description="Put them into the engine."
+        False, description="Store the plugin libraries in the engine, so that it loads without separate files."
     )
     fold_constants: Annotated[bool, KeyedAs("options.fold_constants")] = Field(
-        False, description="Compute what depends on weights and fixed axes alone, first."
+        False, description="Before the build, precompute the nodes that depend only on weights and fixed axes."
     )
     partition: Annotated[bool, KeyedAs("options.partition")] = Field(
-        False, description="Build the supported parts of a model that is not wholly supported."
+        False,
+        description="If TensorRT lacks some of the model's nodes, build an engine for each supported part and keep "
+        "the other parts as ONNX.",
     )
     partition_min_nodes: Annotated[int, KeyedAs("options.partition")] = Field(
-        DEFAULT_MIN_NODES, ge=1, le=10**9, description="A smaller group stays ONNX."
+        DEFAULT_MIN_NODES, ge=1, le=10**9, description="With `partition`: a part with fewer nodes stays ONNX."
     )
     use_static_engine: Annotated[bool, NotInKey("It decides how long the engine is kept.")] = Field(
-        True, description="If false, the engine is handed over but not kept."
+        True, description="Keep the engine in the cache. If false, it can be downloaded for ten minutes only."
     )
     inspector_serialize: Annotated[bool, NotInKey("It decides where the layers are listed.")] = Field(
-        True, description="If false, layer information goes to the build log only."
+        True, description="Store the engine's layers in an info file. If false, they are only in the build log."
     )
-    debug: DebugOptions = DebugOptions()
-    labels: Annotated[dict[_LabelName, _LabelValue], NotInKey("They only describe the engine.")] = {}
+    debug: DebugOptions = Field(DebugOptions(), description="Aids for looking into a build. They never change the key.")
+    labels: Annotated[dict[_LabelName, _LabelValue], NotInKey("They only describe the engine.")] = Field(
+        {}, description="Your own names and values, by which listings can be filtered."
+    )
+
+    @field_validator("accuracy")
+    @classmethod
+    def _apply_default_limit(cls, limits: AccuracyOptions, info: ValidationInfo) -> AccuracyOptions:
+        return limits.for_precision(info.data.get("precision", "fp32"))  # An invalid precision is absent here.

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from trtcache.errors import InvalidOptionsError, TooLargeError, listed
 from trtcache.options import Options, ShapeRange
+from trtcache.precisions import PRECISIONS
 from trtcache.section import Section
 from trtcache.support.text import decode_text
 
@@ -45,7 +46,7 @@ class BuildRequest(Section):
     def selectors(self) -> tuple[str | None, list[str]]:
         """The table and the node patterns, where they have an effect. Both name things inside the model."""
         options = self.options
-        table = self.calibration_table if options.precision == "int8" else None
+        table = self.calibration_table if PRECISIONS[options.precision].needs_calibration else None
         return table, [] if options.precision == "fp32" else sorted(set(options.keep_float))
 
 

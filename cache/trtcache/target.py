@@ -8,15 +8,16 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from trtcache.capabilities import (
-    RTX,
+    BACKENDS,
     Feature,
     Gpu,
+    Requirement,
+    is_chosen_or_default,
     is_new_enough,
     loads_on_platform,
     needs,
     numbers,
     refusal,
-    rtx_engine_runs_on,
     supports,
 )
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, listed
@@ -60,7 +61,7 @@ class AvailableTarget(Target):
             hardware = f"the GPU {self.gpu!r} (compute capability {listed(self.compute_capability)})"
         return f"{self.backend} {self.version} on {self.platform}, for {hardware}"
 
-    def has(self, feature: Feature) -> bool:
+    def has(self, feature: Requirement) -> bool:
         return supports(feature, self.backend, self.version, next(iter(self.devices), None))
 
     def own(self) -> Target:
@@ -81,10 +82,10 @@ class Choice:
     def can_load(self) -> bool:
         return bool(self.gpus) and self.target.platform == self.sources[0].platform
 
-    def has(self, feature: Feature) -> bool:
+    def has(self, feature: Requirement) -> bool:
         return supports(feature, self.target.backend, self.target.version, next(iter(self.gpus), None))
 
-    def require(self, feature: Feature) -> None:
+    def require(self, feature: Requirement) -> None:
         if not self.has(feature):
             gpu = next(iter(self.gpus), None)
             raise InvalidOptionsError(refusal(feature, self.target.backend, self.target.version, gpu))
@@ -128,11 +129,12 @@ def choose(available: Sequence[AvailableTarget], wanted: TargetOptions, number_t
         raise _ambiguous(sources, ", or ask for one engine for them all with target.hardware_compatibility")
     lowest = min_compute_capability(target.backend, number_types)
     gpus = [gpu for source in sources for gpu in source.devices]
-    if target.backend == RTX:
-        gpus = [gpu for gpu in gpus if rtx_engine_runs_on(target.compute_capability, gpu.compute_capability)]
+    traits = BACKENDS[target.backend]
+    if traits.has_default_gpus:
+        gpus = [gpu for gpu in gpus if is_chosen_or_default(gpu.compute_capability, target.compute_capability)]
     capable = [gpu for gpu in gpus if is_new_enough(gpu.compute_capability, lowest)]
     # Classic TensorRT cannot build without a GPU, so it keeps its own until `require_number_types` refuses them.
-    return Choice(target, sources, capable if capable or target.backend == RTX else gpus, number_types)
+    return Choice(target, sources, gpus if traits.needs_gpu and not capable else capable, number_types)
 
 
 def _lacking(source: AvailableTarget, wanted: TargetOptions) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from blake3 import blake3
 
-from trtcache.capabilities import RTX, Feature
+from trtcache.capabilities import BACKENDS, Feature
 from trtcache.errors import CalibrationRequiredError, InvalidOptionsError, TargetUnavailableError
 from trtcache.graph.summary import ModelSummary, Selection
 from trtcache.io_formats import EVERY_TENSOR, LINEAR, IoFormat, resolve_formats
@@ -25,7 +25,7 @@ from trtcache.keys.specs import (
     StatisticsSpec,
 )
 from trtcache.options import AccuracyOptions, BuilderOptions, CalibrationOptions
-from trtcache.precisions import in_table_order
+from trtcache.precisions import PRECISIONS, in_table_order
 from trtcache.request import BuildRequest
 from trtcache.support.checksums import canonical_json
 from trtcache.target import AvailableTarget, Choice, choose
@@ -78,19 +78,21 @@ def resolve_build(
     if builder.refit or builder.strip_weights or min_part_nodes:
         parts["names"] = {"tensors": model.tensor_names, "nodes": model.node_names}
 
-    is_int8 = model.has_int8_qdq or request.options.precision == "int8"
-    calibration = _calibration_spec(request, model, selection, plugins, lambda: choice) if is_int8 else None
+    precision = "int8" if model.has_int8_qdq else request.options.precision
+    calibration = None
+    if PRECISIONS[precision].needs_calibration:
+        calibration = _calibration_spec(request, model, selection, plugins, lambda: choice, precision)
     if lowering := _lowering_spec(request, model, selection, plugins):
         options["precision"] = lowering.precision
         parts["lowering"] = _lowering_parts(lowering, selection)
-        if calibration and lowering.precision == "int8":
+        if calibration and PRECISIONS[lowering.precision].needs_calibration:
             # Without the inner names: they are in the table, but do not change the engine.
             names = ("graph_hash", "tensor_names")
             parts["calibration"] = {name: part for name, part in calibration.key_parts.items() if name not in names}
 
     check = lowering.check if lowering else None
     # A TensorRT-RTX engine has one key whether or not a GPU was there, so it reads no data for the GPU's sake.
-    if not lowering and choice.can_load and choice.target.backend != RTX:
+    if not lowering and choice.can_load and BACKENDS[choice.target.backend].needs_gpu:
         check = _feed("validation_data", request, model)
         if check:
             parts["accuracy"] = check.key_parts() | request.options.accuracy.model_dump(exclude_defaults=True)
@@ -101,7 +103,7 @@ def resolve_build(
         **_about(request, model, plugins),
         embeds_plugins=embeds_plugins,
         min_part_nodes=min_part_nodes,
-        precision="int8" if is_int8 else request.options.precision,
+        precision=precision,
         number_types=types,
         target=choice.target,
         profiles=profiles,
@@ -123,7 +125,7 @@ def resolve_calibration(
 ) -> BuildSpec:
     """A job that makes the table alone. Its key is the table's. `targets` is called only for native calibration."""
     calibration = _calibration_spec(
-        request, model, selection, plugins, lambda: choose(targets(), request.options.target)
+        request, model, selection, plugins, lambda: choose(targets(), request.options.target), "int8"
     )
     return BuildSpec(
         key=calibration.key,
@@ -177,18 +179,10 @@ def _requested_types(request: BuildRequest) -> list[str | None]:
 def _effective_builder_options(request: BuildRequest, model: ModelSummary, choice: Choice) -> BuilderOptions:
     """Refuses what this TensorRT cannot honour, and drops what has no effect."""
     builder = request.options.builder
-    wishes = {
-        Feature.BF16: request.options.precision == "bf16",
-        Feature.SPARSITY: builder.sparsity,
-        Feature.VERSION_COMPATIBLE: builder.version_compatible,
-        Feature.REFIT: builder.refit,
-        Feature.STRIP_WEIGHTS: builder.strip_weights,
-        Feature.WEIGHT_STREAMING: builder.weight_streaming,
-        Feature.DLA: builder.dla_core is not None,
-    }
-    for feature, is_wanted in wishes.items():
-        if is_wanted:
-            choice.require(feature)
+    choice.require(PRECISIONS[request.options.precision].requirement)
+    for name, requirement in builder.requirements().items():
+        if not builder.is_default(name):
+            choice.require(requirement)
     if builder.dla_core is not None and builder.dla_core >= (cores := min(gpu.dla_cores for gpu in choice.gpus)):
         raise InvalidOptionsError(
             f"builder.dla_core is {builder.dla_core}, but {choice.gpus[0].name} has {cores} DLA cores, which count "
@@ -208,10 +202,10 @@ def _effective_builder_options(request: BuildRequest, model: ModelSummary, choic
     return builder.model_copy(update=effective)
 
 
-def _lowered_precision(request: BuildRequest, model: ModelSummary) -> Literal["fp16", "bf16", "int8"] | None:
+def _lowered_precision(request: BuildRequest, model: ModelSummary) -> str | None:
     """What trtcache itself lowers the model to. A model's own Q/DQ nodes are INT8 already."""
     options = request.options
-    if options.precision == "int8" and model.has_int8_qdq:
+    if PRECISIONS[options.precision].is_quantized and model.has_int8_qdq:
         return None if options.remainder == "fp32" else options.remainder
     return None if options.precision == "fp32" else options.precision
 
@@ -222,6 +216,7 @@ def _calibration_spec(
     selection: Selection,
     plugins: PluginDigests,
     choice: Callable[[], Choice],
+    precision: str,
 ) -> CalibrationSpec:
     options = request.options.calibration
     graph = _named_graph(request, model, plugins)
@@ -243,8 +238,9 @@ def _calibration_spec(
             recipe["percentile"] = options.percentile
     else:
         raise CalibrationRequiredError(
-            "INT8 needs scales, and this model has no INT8 Q/DQ nodes. Send calibration_data (a .npy, a .npz by "
-            "input name, or a zip of those or of images) or a calibration_table. Scales are never invented."
+            f"{precision.upper()} needs scales, and this model has no {precision.upper()} Q/DQ nodes. Send "
+            "calibration_data (a .npy, a .npz by input name, or a zip of those or of images) or a calibration_table. "
+            "Scales are never invented."
         )
     parts = graph | recipe
     return CalibrationSpec(
@@ -276,10 +272,10 @@ def _lowering_spec(
 ) -> LoweringSpec | None:
     if (precision := _lowered_precision(request, model)) is None:
         return None
-    remainder = request.options.remainder if precision == "int8" else "fp32"
+    remainder = request.options.remainder if PRECISIONS[precision].is_quantized else "fp32"
     calibration, validation = _feed("calibration_data", request, model), _feed("validation_data", request, model)
     seen = calibration or validation
-    needs_ranges = "fp16" in (precision, remainder)  # BF16 has the range of FP32
+    needs_ranges = PRECISIONS[precision].can_overflow or PRECISIONS[remainder].can_overflow
     return LoweringSpec(
         precision=precision,
         remainder=remainder,

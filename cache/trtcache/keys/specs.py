@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from trtcache.options import AccuracyOptions, BuilderOptions, Profile
+from trtcache.precisions import RequestedPrecision
 from trtcache.preprocess import Preprocess
 from trtcache.target import Target
 
@@ -53,7 +54,7 @@ class CalibrationSpec(BaseModel):
 
 
 class LoweringSpec(BaseModel):
-    precision: Literal["fp16", "bf16", "int8"]
+    precision: RequestedPrecision
     remainder: Literal["fp32", "fp16"]
     ranges: StatisticsSpec | None  # shows what would overflow in a cast
     check: DataSpec | None

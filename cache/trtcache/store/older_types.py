@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from trtcache.capabilities import RTX
+from trtcache.capabilities import BACKENDS
 from trtcache.precisions import NUMBER_TYPES, in_table_order
 from trtcache.store.entries import has_info, info_in_log, keeps_engine
 from trtcache.store.layout import BUILD_LOG, engine_name, info_name
@@ -26,7 +26,9 @@ def read_number_types(manifest: EngineManifest, open_file: Callable[[str], Binar
     found = [it.name for it in NUMBER_TYPES.values() if any(name.startswith(it.inspector_name) for name in names)]
     # A value that is quantized and dequantized within one kernel shows only as two casts in that kernel's name.
     may_hide_a_type = not layers or any("CastCast" in layer["Name"] for layer in layers)
-    is_for_default_gpus = spec.engine_target.backend == RTX and not spec.engine_target.compute_capability
+    is_for_default_gpus = (
+        BACKENDS[spec.engine_target.backend].has_default_gpus and not spec.engine_target.compute_capability
+    )
     is_kept = manifest.engine is not None and keeps_engine(manifest)
     if may_hide_a_type and is_for_default_gpus and is_kept and (file := open_file(engine_name(spec.key))):
         with file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as engine:

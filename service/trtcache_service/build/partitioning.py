@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trtcache.capabilities import Feature
 from trtcache.keys.resolve import resolve_analysis
+from trtcache.precisions import PRECISIONS, RequestedPrecision
 from trtcache.record import Progress
 from trtcache.request import BuildRequest
 from trtcache.store.layout import part_name
@@ -45,14 +46,14 @@ def check_options(context: BuildContext, *, has_failed: bool = False) -> CheckOp
     spec, target = context.job.spec, context.job.spec.engine_target
     if context.backend.has(Feature.CHOSEN_CAPABILITIES):
         target = target.model_copy(update={"compute_capability": []})
-    precision = "fp32" if spec.lowering is None else spec.lowering.precision
-    if spec.lowering and precision == "int8":
+    precision: RequestedPrecision = "fp32" if spec.lowering is None else spec.lowering.precision
+    if spec.lowering and PRECISIONS[precision].is_quantized:
         precision = spec.lowering.remainder
     return CheckOptions(
         target,
         context.scratch,
         profile=next(iter(spec.profiles), None),
-        precision="fp16" if precision == "fp16" else "bf16" if precision == "bf16" else None,
+        precision=None if precision == "fp32" else precision,
         keep_float=context.loaded.keep_float,
         has_failed=has_failed,
     )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from trtcache.keys.specs import NATIVE, SCALES_FROM_MODEL, CalibrationSpec, LoweringSpec, StatisticsSpec
 from trtcache.options import AccuracyOptions
+from trtcache.precisions import PRECISIONS
 from trtcache.record import CalibrationUse, Progress
 from trtcache.store.tables import Table
 from trtcache_calibration.calibrate.collect import collect
@@ -48,13 +49,17 @@ class PrecisionSteps:
             lowered.warnings[0] = f"The accuracy of this engine is unchecked: node {node!r} makes random numbers."
         else:
             lowered = self._lower(spec, scratch)
-        if spec.precision != "int8" and lowered.accuracy.layers == 0:
+        if not PRECISIONS[spec.precision].is_quantized and lowered.accuracy.layers == 0:
             require_own_precision(model, spec.precision)
         return lowered
 
     def _lower(self, spec: LoweringSpec, scratch: Path) -> Lowering:
         table = None
-        if self._table and spec.precision == "int8" and not self._context.loaded.summary.has_int8_qdq:
+        if (
+            self._table
+            and PRECISIONS[spec.precision].needs_calibration
+            and not self._context.loaded.summary.has_int8_qdq
+        ):
             # From the published text, so that a fresh table and a reused one give the same engine.
             table = parse_table(self._table.text.decode())
             if self._table.manifest.method == NATIVE:  # it also names tensors of TensorRT's own

@@ -8,8 +8,10 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from trtcache.capabilities import RTX, Feature, rtx_engine_runs_on, title
+from trtcache.capabilities import Feature, is_chosen_or_default, title
 from trtcache.errors import TrtcacheError, UnavailableError, listed
+from trtcache.options import BuilderOptions
+from trtcache.precisions import PRECISIONS, REQUESTABLE
 from trtcache.store.layout import Layout
 from trtcache_service.build.host.survey import Survey
 from trtcache_service.build.host.targets import Host, available_targets
@@ -19,12 +21,11 @@ from trtcache_service.settings import Settings
 
 _PACKAGES = ("trtcache", "onnx", "onnxruntime", "numpy", "pycuda")
 _LOW_SPACE_BYTES = 5 * 10**9
-_INTERNAL_FEATURES = {
-    Feature.STREAM_WRITER,
-    Feature.CHOSEN_CAPABILITIES,
-    Feature.STANDARD_PLUGINS,
-    Feature.TIMING_CACHE,
-}
+_REQUIREMENTS = [  # what a request can ask for
+    *(PRECISIONS[name].requirement for name in REQUESTABLE),
+    *(Feature.NATIVE_CALIBRATION, Feature.AMPERE_PLUS, Feature.SAME_COMPUTE_CAPABILITY, Feature.WINDOWS),
+    *BuilderOptions.requirements().values(),
+]
 
 
 class Machine:
@@ -55,7 +56,7 @@ def check_tensorrt(machine: Machine) -> Iterator[Finding]:
         return
     cuda = f" for CUDA {survey.cuda}" if survey.cuda else ""
     yield Finding("TensorRT", "ok", f"{title(survey.backend, survey.version)}{cuda}, from {survey.library}")
-    if survey.backend == RTX:
+    if survey.traits.is_bundled:
         yield Finding(
             "backend",
             "note",
@@ -71,7 +72,7 @@ def check_gpus(machine: Machine) -> Iterator[Finding]:
     if facts := [*filter(None, [release, survey.driver_cuda and f"runs CUDA up to {survey.driver_cuda}"])]:
         yield Finding("driver", "ok", listed(facts))
     if survey.gpu_fault and survey.needs_gpu:
-        remedy = "" if survey.backend == RTX else " TRTCACHE_BACKEND=tensorrt-rtx needs no GPU, but is another runtime."
+        remedy = " TRTCACHE_BACKEND=tensorrt-rtx needs no GPU, but is another runtime." * survey.traits.needs_gpu
         yield Finding("GPU", "problem", survey.gpu_fault + remedy)
     elif survey.gpu_fault:
         yield Finding("GPU", "note", f"None is used, so engines are built but not loaded or run. {survey.gpu_fault}")
@@ -80,7 +81,7 @@ def check_gpus(machine: Machine) -> Iterator[Finding]:
         detail += f", {gpu.dla_cores} DLA cores" if gpu.dla_cores else ""
         if gpu not in survey.usable_gpus():
             yield Finding(f"GPU {gpu.index}", "note", f"{detail}. It is too old for this TensorRT, and is not used.")
-        elif survey.backend == RTX and not rtx_engine_runs_on([], gpu.compute_capability):
+        elif survey.traits.has_default_gpus and not is_chosen_or_default(gpu.compute_capability):
             yield Finding(f"GPU {gpu.index}", "note", f"{detail}. TensorRT-RTX's default engine does not run on it.")
         else:
             yield Finding(f"GPU {gpu.index}", "ok", detail)
@@ -90,12 +91,9 @@ def check_options(machine: Machine) -> Iterator[Finding]:
     if machine.survey is None or machine.survey.fault:
         return
     for target in available_targets(machine.survey):
-        has_dla = any(gpu.dla_cores for gpu in target.devices)
-        lacking = [
-            feature.value
-            for feature in Feature
-            if feature not in _INTERNAL_FEATURES and not (has_dla if feature is Feature.DLA else target.has(feature))
-        ]
+        lacking = [it.subject for it in _REQUIREMENTS if not target.has(it)]
+        if target.has(Feature.DLA) and not any(gpu.dla_cores for gpu in target.devices):
+            lacking.append(Feature.DLA.subject)
         yield Finding("options", "ok", f"{target.gpu or target.backend} has all but {listed(lacking)}")
 
 

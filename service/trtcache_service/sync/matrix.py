@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field
 
 from trtcache.errors import InvalidOptionsError, NotFoundError, TooLargeError, listed
 from trtcache.options import Options, Precision, TargetOptions
+from trtcache.precisions import PRECISIONS
 from trtcache.request import validate
 from trtcache.section import Section
 from trtcache.support.text import decode_text
@@ -148,11 +149,12 @@ def _entries(
         files = {
             "calibration_data": model.calibration_data if precision != "fp32" else None,
             "validation_data": model.validation_data,
-            "calibration_table": model.calibration_table if precision == "int8" else None,
+            "calibration_table": model.calibration_table if PRECISIONS[precision].needs_calibration else None,
         }
         changes: dict[str, Any] = {
             "precision": precision,
-            "remainder": options.remainder if precision == "int8" else "fp32",
+            "remainder": options.remainder if PRECISIONS[precision].is_quantized else "fp32",
+            "accuracy": options.accuracy.for_precision(precision),
             "keep_float": options.keep_float if precision != "fp32" else [],
         }
         paths = {part: _resolved(folder, text) for part, text in files.items() if text}

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trtcache.errors import InvalidOptionsError
+from trtcache.options import BuilderOptions
+from trtcache.precisions import PRECISIONS
 
 
 @dataclass(frozen=True)
@@ -15,12 +17,12 @@ class Flag:
     reason: str = ""
 
 
+# The fields of BuilderOptions and the rows of PRECISIONS name further flags.
 _HONOURED = """
     onnx= saveEngine= exportLayerInfo= dumpLayerInfo skipInference buildOnly device=
     minShapes= optShapes= maxShapes= shapes= profile= useProfile= inputIOFormats= outputIOFormats=
-    fp16 bf16 int8 best fp8 int4 noTF32 stronglyTyped calib= precisionConstraints= layerPrecisions= layerOutputTypes=
-    memPoolSize= workspace= builderOptimizationLevel= sparsity= useDLACore= allowGPUFallback allowWeightStreaming
-    refit stripWeights weightless stripAllWeights versionCompatible vc excludeLeanRuntime
+    best stronglyTyped calib= precisionConstraints= layerPrecisions= layerOutputTypes=
+    memPoolSize= workspace= sparsity= excludeLeanRuntime
     hardwareCompatibilityLevel= runtimePlatform= computeCapabilities=
     plugins= staticPlugins= dynamicPlugins= setPluginsToSerialize=
 """
@@ -104,6 +106,13 @@ FLAGS = {
         *_flags(_HONOURED, "honoured"),
         *(flag for reason, words in _IGNORED.items() for flag in _flags(words, "ignored", reason)),
         *(flag for reason, words in _REFUSED.items() for flag in _flags(words, "refused", reason)),
+        # These come last, so that a new option or precision replaces its flag's entry in the lists above.
+        *(Flag(it.trtexec_flag, False, "honoured") for it in PRECISIONS.values() if it.trtexec_flag),
+        *(
+            Flag(name, BuilderOptions.model_fields[option].annotation is not bool, "honoured")
+            for option, setting in BuilderOptions.settings()
+            for name in setting.trtexec
+        ),
     )
 }
 

@@ -42,9 +42,10 @@ class ModelFacts:
         """With the constants and the dead ones."""
         return {node.name for node in self._model.proto.graph.node}.union(self.node_names)
 
-    def has_weights_of(self, type_prefix: str) -> bool:
-        """Takes the start of ONNX's name for a type, such as FLOAT8."""
+    def has_weights_of(self, onnx_type: int) -> bool:
+        """Variants that differ only in their exponent count too, such as FLOAT8E5M2 for FLOAT8E4M3FN."""
         from onnx import TensorProto
 
-        types = {number for name, number in TensorProto.DataType.items() if name.startswith(type_prefix)}
+        family = TensorProto.DataType.Name(onnx_type).partition("E")[0]
+        types = {number for name, number in TensorProto.DataType.items() if name.startswith(family)}
         return any(tensor.data_type in types for tensor in self._model.tensors())

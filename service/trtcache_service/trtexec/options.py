@@ -5,20 +5,13 @@ from fractions import Fraction
 from pathlib import Path
 
 from trtcache.errors import CalibrationRequiredError, InvalidOptionsError, ProfileRequiredError, TrtcacheError, listed
+from trtcache.options import BuilderOptions
 from trtcache.target import WINDOWS
 from trtcache_service.trtexec.line import Line, named_values, refusal
 from trtcache_service.trtexec.model import ModelFacts
 from trtcache_service.trtexec.precision import set_precision
 from trtcache_service.trtexec.shapes import set_profiles, shape_flags
 
-_SWITCHES = {
-    "builder.version_compatible": ("--versionCompatible", "--vc"),
-    "builder.refit": ("--refit", "--stripAllWeights"),
-    "builder.strip_weights": ("--stripWeights", "--weightless", "--stripAllWeights"),
-    "builder.weight_streaming": ("--allowWeightStreaming",),
-    "builder.gpu_fallback": ("--allowGPUFallback",),
-}
-_NUMBERS = {"builder.optimization_level": "--builderOptimizationLevel", "builder.dla_core": "--useDLACore"}
 _LEVELS = {"none": "none", "ampere+": "ampere_plus", "sameComputeCapability": "same_compute_capability"}
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?) ?(?:(b)|([kmg])(?:i?b)?)?")
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
@@ -35,12 +28,13 @@ def translate(line: Line, model: ModelFacts) -> Path | None:
 
 
 def _set_builder(line: Line) -> None:
-    for option, flags in _SWITCHES.items():
-        if flag := line.first_of(*flags):
-            line.set(option, True, flag)
-    for option, flag in _NUMBERS.items():
-        if (number := line.number(flag)) not in (None, -1):  # -1 is trtexec's "not set"
-            line.set(option, number, flag)
+    for name, setting in BuilderOptions.settings():
+        if (flag := line.first_of(*setting.trtexec)) is None:
+            continue
+        if isinstance(default := BuilderOptions.model_fields[name].default, bool):
+            line.set(f"builder.{name}", not default, flag)
+        elif (number := line.number(flag)) != -1:  # To trtexec, -1 means "not set".
+            line.set(f"builder.{name}", number, flag)
     if sparsity := line.choice("--sparsity", {word: word for word in ("disable", "enable", "force")}):
         if sparsity == "force":
             raise refusal("--sparsity=force", "it overwrites half of the weights with zeros. Give --sparsity=enable")
@@ -106,9 +100,9 @@ def in_trtexec_terms(error: TrtcacheError, line: Line) -> TrtcacheError:
         )
     elif isinstance(error, CalibrationRequiredError) and "precision" in line.origins:
         detail = (
-            f"{line.origins['precision']} needs scales, and this model has no INT8 Q/DQ nodes. trtexec would invent "
-            "them, for an engine that can be timed but not used. Add --calib=TABLE or --calibration-data=SAMPLES, or "
-            "build with --fp16 alone."
+            f"{line.origins['precision']} needs scales, and this model has no {line.options['precision'].upper()} Q/DQ "
+            "nodes. trtexec would invent them, for an engine that can be timed but not used. Add --calib=TABLE or "
+            "--calibration-data=SAMPLES, or build with --fp16 alone."
         )
     else:
         origins = [

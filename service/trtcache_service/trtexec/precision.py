@@ -4,22 +4,35 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from trtcache.errors import InvalidOptionsError, NotFoundError, listed
+from trtcache.precisions import NUMBER_TYPES, PRECISIONS, REQUESTABLE
 from trtcache_service.trtexec.line import Line, as_glob, named_values, refusal
 from trtcache_service.trtexec.model import ModelFacts
 
-_PRECISIONS = ("--best", "--int8", "--fp16", "--bf16")
-_FROM_THE_MODEL = {"--fp8": "FLOAT8", "--int4": "INT4"}
 _CONSTRAINTS = {word: word for word in ("obey", "prefer", "none")}
 _NEVER_LOWERED = {"int32", "int64", "bool", "uint8"}
-_TYPES = {"fp32", "fp16", "bf16", "int8", "fp8", "int4", "fp4"} | _NEVER_LOWERED
+_TYPES = PRECISIONS.keys() | _NEVER_LOWERED
+
+
+def _precisions_by_flag(line: Line, model: ModelFacts) -> dict[str, str]:
+    """The precisions that the line asks trtcache to convert to. Quantized ones come first, and the first one wins."""
+    found = {"--best": "int8"} if line.first_of("--best") else {}
+    for row in sorted(PRECISIONS.values(), key=lambda it: not it.is_quantized):
+        if not row.trtexec_flag or not line.first_of(row.trtexec_flag):
+            continue
+        # For a model that came in FP8 or INT4, the flag only allows the type. Key resolution does the same for INT8.
+        if row.is_quantized and row.name in NUMBER_TYPES and model.has_weights_of(row.onnx_type):
+            continue
+        if not row.can_be_requested:
+            reason = "the model has no Q/DQ nodes of that type, and trtcache adds none. Quantize it first"
+            raise refusal(row.trtexec_flag, reason)
+        found[row.trtexec_flag] = row.name
+    return found
 
 
 def set_precision(line: Line, model: ModelFacts) -> Path | None:
-    """Returns the calibration table, where one is to be used."""
-    for flag, type_prefix in _FROM_THE_MODEL.items():
-        if line.first_of(flag) and not model.has_weights_of(type_prefix):
-            raise refusal(flag, "the model has no Q/DQ nodes of that type, and trtcache adds none. Quantize it first")
-    flags = [flag for flag in _PRECISIONS if line.first_of(flag)]
+    """Set `precision`, `remainder` and `keep_float`. Return the path of the calibration table, if one is used."""
+    precisions = _precisions_by_flag(line, model)
+    flags = list(precisions)
     if flags and line.first_of("--stronglyTyped"):
         if "--best" in flags:
             raise InvalidOptionsError("--best changes the model's types, and --stronglyTyped keeps them. Give one.")
@@ -27,16 +40,15 @@ def set_precision(line: Line, model: ModelFacts) -> Path | None:
         flags = []
     has_fp16 = "--fp16" in flags or "--best" in flags
     if flags:
-        line.set("precision", "int8" if flags[0] == "--best" else flags[0].removeprefix("--"), flags[0])
+        line.set("precision", precisions[flags[0]], flags[0])
     precision, remainder = line.options.get("precision", "fp32"), "fp32"
-    if precision == "int8" and has_fp16:
+    if PRECISIONS[precision].is_quantized and has_fp16:
         line.set("remainder", remainder := "fp16", "--fp16" if "--fp16" in flags else "--best")
     if "--bf16" in flags[1:]:
         if not has_fp16:
-            raise refusal("--bf16", "beside INT8, the other layers run in FP32 or FP16. Give --fp16, or leave it out")
+            reason = f"beside {precision.upper()}, the other layers run in FP32 or FP16. Give --fp16, or leave it out"
+            raise refusal("--bf16", reason)
         line.notes.append("--bf16 ignored: an engine has one 16-bit type, and the line allows FP16.")
-    if line.first_of("--noTF32"):
-        line.set("builder.tf32", False, "--noTF32")
     _set_kept_layers(line, model, precision, remainder)
     return _table(line, precision)
 
@@ -44,7 +56,7 @@ def set_precision(line: Line, model: ModelFacts) -> Path | None:
 def _table(line: Line, precision: str) -> Path | None:
     if (table := line.path("--calib")) is None:
         return None
-    if precision != "int8":
+    if not PRECISIONS[precision].needs_calibration:
         line.notes.append("--calib ignored: as in trtexec, it needs --int8.")
         return None
     if not table.is_file():
@@ -65,7 +77,7 @@ def _set_kept_layers(line: Line, model: ModelFacts, precision: str, remainder: s
     # What a layer has without being kept in float. An INT8 layer hands its result on in the remainder's type.
     as_built = {
         "--layerPrecisions": {precision},
-        "--layerOutputTypes": {precision, remainder} if precision == "int8" else {precision},
+        "--layerOutputTypes": {precision, remainder} if PRECISIONS[precision].is_quantized else {precision},
     }
     kept: list[str] = []
     for flag, free in as_built.items():
@@ -85,7 +97,8 @@ def _set_kept_layers(line: Line, model: ModelFacts, precision: str, remainder: s
 def _types(flag: str, name: str, value: str) -> set[str]:
     """One for each output of the layer."""
     if not (types := set(value.lower().split("+"))) <= _TYPES:
-        raise InvalidOptionsError(f"{flag} gives {name!r:.200} the type {value!r:.100}. Give fp32, fp16, bf16 or int8.")
+        choices = f"{', '.join(REQUESTABLE[:-1])} or {REQUESTABLE[-1]}"
+        raise InvalidOptionsError(f"{flag} gives {name!r:.200} the type {value!r:.100}. Give {choices}.")
     return types - _NEVER_LOWERED
 
 

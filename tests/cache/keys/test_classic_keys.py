@@ -11,6 +11,7 @@ from tests.support.paths import CHECKOUT
 from trtcache.capabilities import Feature, supports
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError
 from trtcache.keys.resolve import resolve_calibration
+from trtcache.options import BuilderOptions
 
 MODEL = dense(1)
 ON_L4 = classic()
@@ -120,8 +121,8 @@ def test_an_option_that_cannot_be_honoured_is_refused_with_what_it_needs(machine
         (Feature.SAME_COMPUTE_CAPABILITY, "HardwareCompatibilityLevel", "SAME_COMPUTE_CAPABILITY"),
         (Feature.AMPERE_PLUS, "HardwareCompatibilityLevel", "AMPERE_PLUS"),
         (Feature.WINDOWS, "RuntimePlatform", "WINDOWS_AMD64"),
-        (Feature.WEIGHT_STREAMING, "ICudaEngine", "weight_streaming_budget_v2"),
-        (Feature.STRIP_WEIGHTS, "OnnxParserRefitter", "refit_from_bytes"),
+        (BuilderOptions.requirements()["weight_streaming"], "ICudaEngine", "weight_streaming_budget_v2"),
+        (BuilderOptions.requirements()["strip_weights"], "OnnxParserRefitter", "refit_from_bytes"),
         (Feature.TIMING_CACHE, "ITimingCache", "combine"),
     ],
 )

@@ -111,3 +111,9 @@ def test_an_option_that_keys_py_does_not_know_is_in_the_key_and_in_the_miss():
     assert spec().key == _spec({}).key
     changed = spec(is_fast=True, calibration={"rounds": 2})
     assert {it.what for it in differences(spec(), changed)} == {"is_fast", "calibration.rounds"}
+
+
+def test_every_option_has_a_description():
+    schema = Options.model_json_schema()
+    sections = [schema, *schema["$defs"].values()]
+    assert [name for it in sections for name, field in it["properties"].items() if not field.get("description")] == []

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from trtcache.capabilities import Feature, numbers
 from trtcache.errors import listed
 from trtcache.options import BuilderOptions, Profile, ShapeRange
+from trtcache.precisions import PRECISIONS, RequestedPrecision
 from trtcache.target import Target
 from trtcache_calibration.cast.convert import cast
 from trtcache_service.build.context import BuildContext
@@ -111,7 +112,7 @@ class Remedies:
         """
         loaded, lowering = self._context.loaded, self._context.job.spec.lowering
         original, kept = loaded.model, loaded.keep_float
-        asked = lowering.precision if lowering else "fp32"
+        asked: RequestedPrecision = lowering.precision if lowering else "fp32"
         if asked == "fp16" or asked == "bf16":
             if culprits:
                 yield f"{listed(map(repr, culprits))} in keep_float", original, asked, [*kept, *culprits]
@@ -121,7 +122,7 @@ class Remedies:
             yield "remainder fp16", self.asked.model, "fp16", kept
         if asked != "fp16":
             yield "precision fp16", original, "fp16", kept
-        if asked != "bf16" and self._context.backend.has(Feature.BF16):
+        if asked != "bf16" and self._context.backend.has(PRECISIONS["bf16"].requirement):
             yield "precision bf16", original, "bf16", kept
         if lowering:
             yield "precision fp32", original, None, ()

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from trtcache.capabilities import CLASSIC, RTX, Gpu
+from trtcache.capabilities import BACKENDS, CLASSIC, Gpu
 from trtcache_service.build.host.survey import survey
 from trtcache_service.build.tensorrt import library
 
@@ -40,12 +40,14 @@ def find_runtime(backend: str | None) -> Runtime:
     found = survey(backend, [])
     node = Runtime(found.backend, found.version, found.platform, gpus=found.gpus or _ask_the_driver())
     path = Path(found.library) if found.library else None
-    if backend != RTX and (found.backend == RTX or found.version is None) and (bare := _bare_library()):
+    may_be_classic = backend is None or not BACKENDS[backend].is_bundled
+    if may_be_classic and (found.traits.is_bundled or found.version is None) and (bare := _bare_library()):
         node.backend, node.version, path = CLASSIC, library.library_version(bare), bare
         node.is_lean = not bare.name.startswith("libnvinfer.")
-    if node.backend == CLASSIC and path:
+    traits = BACKENDS[node.backend or found.backend]
+    if traits.depends_on_cuda_version and path:
         node.cuda = library.cuda_major(path)
-    if node.backend == RTX and node.version is None:
+    if traits.is_bundled and node.version is None:  # No TensorRT loads here, so only the caller can name the backend.
         node.backend = backend
     return node
 

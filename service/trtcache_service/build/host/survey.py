@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from trtcache.capabilities import CLASSIC, RTX, Feature, Gpu, numbers, oldest_gpu, supports, title
+from trtcache.capabilities import BACKENDS, BackendTraits, Feature, Gpu, numbers, oldest_gpu, supports, title
 from trtcache.errors import UnavailableError, listed
 from trtcache_service.build.gpu import device
 from trtcache_service.build.tensorrt import library
@@ -36,6 +36,10 @@ class Survey:
         return cls(**members | {"gpus": [Gpu(**gpu) for gpu in members["gpus"]]})
 
     @property
+    def traits(self) -> BackendTraits:
+        return BACKENDS[self.backend]
+
+    @property
     def fault(self) -> str | None:
         """Why nothing can be built."""
         if self.tensorrt_fault is None and self.gpu_fault and self.needs_gpu:
@@ -43,7 +47,7 @@ class Survey:
         return self.tensorrt_fault
 
     def usable_gpus(self) -> list[Gpu]:
-        if self.backend == RTX or self.version is None:
+        if not self.traits.needs_gpu or self.version is None:
             return self.gpus
         return [gpu for gpu in self.gpus if numbers(gpu.compute_capability) >= numbers(oldest_gpu(self.version))]
 
@@ -52,7 +56,7 @@ class Survey:
         if self.fault:
             raise UnavailableError(self.fault)
         common: dict[str, Any] = {"backend": self.backend, "version": self.version, "platform": self.platform}
-        if self.backend == RTX:
+        if not self.traits.needs_gpu:
             return [common | {"compute_capability": self.compute_capabilities, "devices": self.gpus}]
         kinds: dict[tuple[str, str, int], list[Gpu]] = {}
         for gpu in self.usable_gpus():
@@ -66,7 +70,9 @@ class Survey:
 
 def survey(backend: str | None, indexes: Sequence[int]) -> Survey:
     backend = backend or library.default_backend()
-    found = Survey(backend, f"{sys.platform}-{platform.machine()}", needs_gpu=backend == CLASSIC or bool(indexes))
+    found = Survey(
+        backend, f"{sys.platform}-{platform.machine()}", needs_gpu=BACKENDS[backend].needs_gpu or bool(indexes)
+    )
     cuda = None
     try:
         cuda = device.load_driver()
@@ -87,15 +93,15 @@ def _add_tensorrt(found: Survey, cuda: Any) -> None:
     found.library = str(path)
     found.version = version = library.library_version(path)
     name = title(found.backend, version)
-    if found.backend == CLASSIC and numbers(version) < (10,):
-        raise UnavailableError(f"{path} is {name}, and trtcache needs 10.0 or later. Upgrade it.")
-    if found.backend == RTX:
+    if numbers(version) < numbers(oldest := found.traits.oldest_version):
+        raise UnavailableError(f"{path} is {name}, and trtcache needs {oldest} or later. Upgrade it.")
+    if supports(Feature.CHOSEN_CAPABILITIES, found.backend, version, None):
         found.compute_capabilities = list(library.compute_capabilities(trt))
     if not found.gpus:
         return
 
     made_for = library.cuda_major(path) or cuda.get_version()[0]  # else the toolkit that pycuda was compiled with
-    found.cuda = made_for if found.backend == CLASSIC else None
+    found.cuda = made_for if found.traits.depends_on_cuda_version else None
     if found.driver_cuda and numbers(found.driver_cuda)[0] < made_for:
         found.gpus = []
         found.gpu_fault = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trtcache.accuracy import GpuAccuracy
-from trtcache.capabilities import RTX, title
+from trtcache.capabilities import BACKENDS, title
 from trtcache.errors import BuildFailedError
 from trtcache.keys.specs import BuildSpec
 from trtcache_service.build.info.inspector import Members, layer_precision, read_build_log, read_inspector
@@ -41,11 +41,10 @@ def logged(spec: BuildSpec, engine: BuiltEngine) -> Structure:
         layers, io_tensors = read_build_log(engine.layer_log)
     except ValueError as error:
         fault = f"The layers that {title(target.backend, target.version)} logged cannot be read: {error}."
-        if target.backend == RTX:
+        if BACKENDS[target.backend].requires_layer_log:
             raise BuildFailedError(
                 f"{fault} Use 1.7, and rename any node or tensor whose name looks like TensorRT's log."
             ) from error
-        # Such a build can take hours, and its engine is no worse for this.
         return Structure("build_log", [], engine.io_tensors, [f"{fault} The info lists no layers."], engine.nodes)
     return Structure("build_log", layers, io_tensors or engine.io_tensors, [], engine.nodes)
 

@@ -15,7 +15,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from trtcache.capabilities import CLASSIC
+from trtcache.capabilities import BACKENDS
 from trtcache.options import BuilderOptions, Profile
 from trtcache.target import Target
 from trtcache_calibration.cast.convert import cast
@@ -213,7 +213,7 @@ class BuildCheck:
         target = self._options.target
         settings = BuildSettings(target, profiles=[trial.profile])
         # Classic TensorRT spends its time on timing tactics, which it does not do at level 0.
-        times_tactics = target.backend == CLASSIC
+        times_tactics = BACKENDS[target.backend].times_tactics
         if times_tactics and self._trials.build(trial.proto, replace(settings, builder=_UNTIMED)) is None:
             return None
         fault = self._trials.build(trial.proto, settings)

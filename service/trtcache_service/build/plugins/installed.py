@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from trtcache.capabilities import CLASSIC, RTX
+from trtcache.capabilities import BACKENDS, CLASSIC, RTX
 from trtcache_service.build.plugins.dynamic_loader import add_alias, loaded_path
 
-MODULES = {RTX: "tensorrt_rtx", CLASSIC: "tensorrt"}
+MODULES = {backend: traits.module for backend, traits in BACKENDS.items()}
 
 _TITLES = {RTX: "TensorRT-RTX", CLASSIC: "TensorRT"}
-_MAIN_LIBRARY = {RTX: "libtensorrt_rtx.so", CLASSIC: "libnvinfer.so"}
 _LIBRARIES = {
     RTX: re.compile(r"libtensorrt_(?:onnxparser_)?rtx\.so(?:\.(\d+)[.\d]*)?"),
     CLASSIC: re.compile(r"lib(?:nvinfer(?:_(?:vc_)?plugin|_lean|_dispatch)?|nvonnxparser)\.so(?:\.(\d+)[.\d]*)?"),
@@ -44,7 +43,7 @@ class Release:
 
     @property
     def library_name(self) -> str:
-        return f"{_MAIN_LIBRARY[self.backend]}.{self.major}"
+        return f"{BACKENDS[self.backend].library}.so.{self.major}"
 
     def accepts(self, linked: "Release") -> bool:
         """Returns whether this TensorRT can load a plugin that was linked against `linked`."""
@@ -61,7 +60,7 @@ def prepare_for_plugins(trt: Any) -> None:
         return
     # A plugin that was not linked to TensorRT looks for getPluginRegistry among the global symbols.
     ctypes.CDLL(release.library_name, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
-    if release.backend == RTX:
+    if BACKENDS[release.backend].opens_unversioned_library:
         # For a plugin node, TensorRT-RTX's parser opens the unversioned library name. The wheel has no such file, and
         # without an alias the parser aborts the process.
-        add_alias(_MAIN_LIBRARY[RTX], release.library_name)
+        add_alias(f"{BACKENDS[release.backend].library}.so", release.library_name)

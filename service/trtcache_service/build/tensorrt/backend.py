@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from trtcache.capabilities import Feature
+from trtcache.capabilities import Feature, Requirement
 from trtcache.record import Progress
 from trtcache.store.layout import Layout
 from trtcache.store.locks import Locks
@@ -22,7 +22,7 @@ class Backend:
         self.log = log
         self.logger = implement(self.trt.ILogger, Logger, log)  # TensorRT keeps the first that it is given
 
-    def has(self, feature: Feature) -> bool:
+    def has(self, feature: Requirement) -> bool:
         return self.choice.has(feature)
 
     @cached_property

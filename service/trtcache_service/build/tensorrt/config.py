@@ -27,27 +27,21 @@ def create_config(trt: Any, builder: Any, options: BuilderOptions, target: Targe
 
 
 def _set_options(trt: Any, config: Any, options: BuilderOptions) -> None:
-    config.builder_optimization_level = options.optimization_level
-    if not options.tf32:
-        config.clear_flag(trt.BuilderFlag.TF32)
-    flags = {
-        "TF32": options.tf32,
-        "SPARSE_WEIGHTS": options.sparsity,
-        "VERSION_COMPATIBLE": options.version_compatible,
-        "REFIT": options.refit,
-        "STRIP_PLAN": options.strip_weights,
-        "REFIT_IDENTICAL": options.strip_weights and not options.refit,
-        "WEIGHT_STREAMING": options.weight_streaming,
-        "GPU_FALLBACK": options.gpu_fallback,
-    }
-    for name, is_wanted in flags.items():
-        if is_wanted:
-            config.set_flag(getattr(trt.BuilderFlag, name))
-    if options.workspace_mib is not None:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
     if options.dla_core is not None:
         config.default_device_type = trt.DeviceType.DLA
-        config.DLA_core = options.dla_core
+    for name, setting in options.settings():
+        value = getattr(options, name)
+        # A flag that is off by default is left alone, because this TensorRT may not have it.
+        if setting.flag and (value or not options.is_default(name)):
+            (config.set_flag if value else config.clear_flag)(getattr(trt.BuilderFlag, setting.flag))
+        if setting.attribute and value is not None:
+            setattr(config, setting.attribute, value)
+    if (
+        options.strip_weights and not options.refit
+    ):  # The engine will be refitted with the weights that it was built from.
+        config.set_flag(trt.BuilderFlag.REFIT_IDENTICAL)
+    if options.workspace_mib is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
 
 
 def _set_target(trt: Any, config: Any, target: Target) -> None:

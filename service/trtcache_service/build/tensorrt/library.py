@@ -9,34 +9,26 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trtcache.capabilities import CLASSIC, RTX
+from trtcache.capabilities import BACKENDS, CLASSIC, RTX
 from trtcache.errors import UnavailableError
 
-_LIBRARIES = {CLASSIC: "libnvinfer", RTX: "libtensorrt_rtx"}
-_REMEDIES = {
-    CLASSIC: "Install it with `pip install tensorrt pycuda`, or set TRTCACHE_BACKEND=tensorrt-rtx, which needs "
-    "no GPU but builds engines for TensorRT-RTX alone.",
-    RTX: "It needs Linux; install it with `pip install tensorrt-rtx`.",
-}
 _COMPILER_STAMP = re.compile(rb"Cuda compilation tools, release (\d+)\.")
 
 
 def default_backend() -> str:
     """Classic TensorRT wherever it is installed, whether or not it works."""
-    spec = find_spec("tensorrt")
+    spec = find_spec(BACKENDS[CLASSIC].module)
     return CLASSIC if spec and spec.origin else RTX  # a mere folder of that name has no origin
 
 
 def load_tensorrt(backend: str) -> Any:
     """The module `tensorrt` or `tensorrt_rtx`."""
     try:
-        if backend == CLASSIC:
-            import tensorrt as trt
-        else:
-            import tensorrt_rtx as trt
+        return import_module(BACKENDS[backend].module)
     except (ImportError, OSError) as error:
-        raise UnavailableError(f"The backend {backend} does not load: {error}. {_REMEDIES[backend]}") from error
-    return trt
+        raise UnavailableError(
+            f"The backend {backend} does not load: {error}. {BACKENDS[backend].install_advice}"
+        ) from error
 
 
 def load_lean_runtime() -> None:
@@ -54,9 +46,10 @@ def compute_capabilities(trt: Any) -> dict[str, Any]:
 
 def library_path(backend: str) -> Path:
     """Call it once the backend is loaded."""
-    pattern = rf"(/.*/{_LIBRARIES[backend]}\.so[.\d]*)(?: \(deleted\))?$"
+    name = BACKENDS[backend].library
+    pattern = rf"(/.*/{name}\.so[.\d]*)(?: \(deleted\))?$"
     if (match := re.search(pattern, Path("/proc/self/maps").read_text(), re.MULTILINE)) is None:
-        raise UnavailableError(f"The backend {backend} did not load {_LIBRARIES[backend]}. {_REMEDIES[backend]}")
+        raise UnavailableError(f"The backend {backend} did not load {name}. {BACKENDS[backend].install_advice}")
     return Path(match[1])
 
 

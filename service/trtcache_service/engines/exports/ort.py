@@ -2,12 +2,11 @@
 
 from onnx import TensorProto, ValueInfoProto, helper
 
-from trtcache.capabilities import CLASSIC, RTX, title
+from trtcache.capabilities import BACKENDS, title
 from trtcache.errors import InvalidOptionsError, listed
 from trtcache.target import WINDOWS, Target
 from trtcache_service.engines.exports.engine_description import EngineDescription, IoTensor
 
-_PROVIDERS = {CLASSIC: "TensorrtExecutionProvider", RTX: "NvTensorRTRTXExecutionProvider"}
 _DOMAIN = "com.microsoft"
 _OPSET, _IR_VERSION = 21, 10  # the first with every type below
 _LOADING = {
@@ -43,10 +42,10 @@ def context_model(subject: EngineDescription, name: str, engine_file: str) -> by
         ep_sdk_version=target.version,
         hardware_architecture=_architecture(target),
         partition_name=f"trtcache_{subject.key}",  # TensorRT-RTX's provider names its cache of kernels by this
-        source=_PROVIDERS[target.backend],
+        source=BACKENDS[target.backend].ort_provider,
     )
     graph = helper.make_graph([node], name, list(map(_value, subject.inputs)), list(map(_value, subject.outputs)))
-    purpose = f"For {_PROVIDERS[target.backend]} with {title(target.backend, target.version)}."
+    purpose = f"For {BACKENDS[target.backend].ort_provider} with {title(target.backend, target.version)}."
     model = helper.make_model(
         graph,
         opset_imports=[helper.make_opsetid("", _OPSET), helper.make_opsetid(_DOMAIN, 1)],
@@ -84,8 +83,8 @@ def _check_has_no_host_code(subject: EngineDescription) -> None:
         remedy = ", and load the plugins in your program" if subject.embeds_plugins else ""
         raise InvalidOptionsError(
             f"The engine {subject.key} holds code for the CPU ({listed(causes.values(), ' and ')}), and ONNX Runtime's "
-            f"{_PROVIDERS[subject.target.backend]} loads no such engine. Build it without {listed(causes, ' and ')}"
-            f"{remedy}."
+            f"{BACKENDS[subject.target.backend].ort_provider} loads no such engine. Build it without "
+            f"{listed(causes, ' and ')}{remedy}."
         )
 
 

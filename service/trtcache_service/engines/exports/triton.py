@@ -2,7 +2,7 @@
 
 from google.protobuf.text_encoding import CEscape
 
-from trtcache.capabilities import CLASSIC, title
+from trtcache.capabilities import BACKENDS, title
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, listed
 from trtcache_service.engines.exports.engine_description import EngineDescription, IoTensor
 
@@ -21,7 +21,7 @@ _LARGEST_BATCH = 2**31 - 1  # the field is an int32
 
 def triton_config(subject: EngineDescription, name: str, *, batching: bool = True) -> str:
     target = subject.target
-    if target.backend != CLASSIC:
+    if not BACKENDS[target.backend].loads_in_triton:
         raise TargetUnavailableError(
             f"The engine {subject.key} was built by {title(target.backend, target.version)}, and Triton loads only "
             "engines of classic TensorRT. Build the model on a service with the backend tensorrt, or export this "

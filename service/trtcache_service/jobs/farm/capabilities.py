@@ -8,7 +8,7 @@ from functools import cached_property
 
 from pydantic import BaseModel
 
-from trtcache.capabilities import RTX
+from trtcache.capabilities import Feature
 from trtcache.errors import InvalidOptionsError, PluginError, TargetUnavailableError, listed
 from trtcache.keys.specs import PluginDigests
 from trtcache.options import TargetOptions
@@ -88,7 +88,7 @@ def describe_worker(
 
 
 def _narrowed(target: AvailableTarget, capabilities: Sequence[str]) -> AvailableTarget:
-    if target.backend != RTX:
+    if not target.has(Feature.CHOSEN_CAPABILITIES):
         raise InvalidOptionsError(
             "--compute-capability is for TensorRT-RTX. Classic TensorRT builds for the GPU that it has: choose that "
             "with --gpus."

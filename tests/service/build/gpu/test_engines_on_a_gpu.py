@@ -11,6 +11,7 @@ from tests.support import models
 from tests.support.machine import Machine, doctor
 from tests.support.server import Server, problem
 from trtcache.capabilities import Feature
+from trtcache.options import BuilderOptions
 from trtcache.target import AvailableTarget
 
 
@@ -30,7 +31,7 @@ def server(environment, tmp_path_factory):
 
 def target_of(server, *features):
     target = AvailableTarget(**server.client.get("/targets").json()["items"][0])
-    if lacking := [feature.value for feature in features if not target.has(feature)]:
+    if lacking := [feature.subject for feature in features if not target.has(feature)]:
         pytest.skip(f"{target.describe()} lacks {lacking}")
     return target
 
@@ -103,7 +104,7 @@ def test_a_stripped_engine_is_refitted_before_it_is_run(server):
 
 
 def test_hardware_compatibility_and_weight_streaming(server):
-    target_of(server, Feature.AMPERE_PLUS, Feature.WEIGHT_STREAMING)
+    target_of(server, Feature.AMPERE_PLUS, BuilderOptions.requirements()["weight_streaming"])
     options = {"target": {"hardware_compatibility": "ampere_plus"}, "builder": {"weight_streaming": True}}
     record = server.build(models.dense(), options)
     assert (record["target"]["hardware_compatibility"], "gpu" in record["target"]) == ("ampere_plus", False)
