@@ -20,6 +20,7 @@ test: lint
 test-fleet: $(VENV)/.dev
 	$(BIN)/pytest -m fleet tests/fleet --numprocesses 2 --dist loadgroup
 
+# Installs the full wheel and the light install in new environments, and uses them.
 test-wheel: $(VENV)/.dev
 	$(BIN)/pytest -m wheel tests/test_wheel.py
 

@@ -1,6 +1,8 @@
 import shutil
 import subprocess
 import sys
+import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,16 @@ from tests.support.server import Server, run
 
 _CHECKOUT = Path(__file__).parents[1]
 _PIP = [sys.executable, "-m", "pip", "--quiet"]
+_CLIENT_PROGRAM = """
+from trtcache import Client, TrtcacheError
+client = Client()
+print(key := client.build("model.onnx").key)
+for call in (lambda: client.load(key), lambda: client.build("split.onnx")):
+    try:
+        call()
+    except TrtcacheError as error:
+        print(error.detail)
+"""
 
 
 def _installer(python):
@@ -19,13 +31,75 @@ def _installer(python):
     return [*_PIP, "--python", python, "install", "--no-compile"]
 
 
+def _wheel(source, folder):
+    subprocess.run([*_PIP, "wheel", "--no-deps", "--wheel-dir", folder, source], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def _install(environment, requirement):
+    if not environment.exists():
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    command = [*_installer(environment / "bin" / "python"), "--constraint", _CHECKOUT / "constraints.txt", requirement]
+    subprocess.run(command, check=True)
+
+
+def _installed_versions(environment):
+    return [path.name for path in environment.glob("lib/*/site-packages/trtcache-*.dist-info")]
+
+
+@pytest.fixture(scope="module")
+def light_wheel(tmp_path_factory):
+    return _wheel(_CHECKOUT / "cache", tmp_path_factory.mktemp("light"))
+
+
+def test_the_two_installs_agree_on_name_version_and_dependencies():
+    full, light = (tomllib.loads((_CHECKOUT / it / "pyproject.toml").read_text())["project"] for it in (".", "cache"))
+    assert (light["name"], light["version"]) == (full["name"], f"{full['version']}+light")
+    assert light["requires-python"] == full["requires-python"]
+    assert set(light["dependencies"]) < set(full["dependencies"])
+
+
 @pytest.mark.wheel
-def test_the_wheel_builds_and_serves_outside_the_checkout(tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_light_install_is_small_and_pulls(source, light_wheel, server, tmp_path):
+    if source == "git" and not (_CHECKOUT / ".git").exists():
+        pytest.skip("this is not a git checkout")
     environment = tmp_path / "environment"
-    subprocess.run([*_PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, _CHECKOUT], check=True)
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
-    wanted = ["--constraint", _CHECKOUT / "constraints.txt", *tmp_path.glob("*.whl")]
-    subprocess.run([*_installer(environment / "bin" / "python"), *wanted], check=True)
+    # The git URL installs the last commit, without any changes made since.
+    _install(environment, light_wheel if source == "wheel" else f"git+{_CHECKOUT.as_uri()}#subdirectory=cache")
+    python, (packages,) = environment / "bin" / "python", environment.glob("lib/*/site-packages")
+    if source == "wheel":  # pip compiles by default, and the bytecode counts.
+        subprocess.run([python, "-m", "compileall", "-q", packages], check=True)
+    assert sum(path.stat().st_blocks * 512 for path in packages.rglob("*")) <= 50 * 10**6
+    assert [it.name for it in packages.iterdir() if it.name.startswith(("tensorrt", "onnx", "numpy", "fastapi"))] == []
+
+    record = server.build(model := models.dense())
+    server.client.put(f"/aliases/{source}", json={"keys": [record["key"]]}).raise_for_status()
+    settings = {"TRTCACHE_SERVER": str(server.client.base_url), "TRTCACHE_CACHE_DIR": str(tmp_path / "node")}
+    trtcache = partial(run, cwd=tmp_path, program=environment / "bin" / "trtcache", **settings)
+    pulled = trtcache("pull", source)
+    assert (pulled.stdout.strip(), "No TensorRT was found here" in pulled.stderr) == (record["key"], True), (
+        pulled.stderr
+    )
+    assert (tmp_path / f"{source}.engine").read_bytes() == server.get(record, "blob").content
+    for arguments in (["build", "model.onnx"], ["pull", source, "--cache-dir=cache"]):
+        refused = trtcache(*arguments)
+        assert (refused.returncode, "needs the full install" in refused.stderr) == (1, True), refused.stderr
+    assert trtcache("pull", record["key"], "-o", "x" * 300).stderr.startswith("error (unavailable)")
+
+    (tmp_path / "model.onnx").write_bytes(models.as_bytes(model))
+    (tmp_path / "split.onnx").write_bytes(models.as_bytes(models.split_external(models.dense(), "w.bin")[0]))
+    used = run("-c", _CLIENT_PROGRAM, cwd=tmp_path, program=python, **settings)
+    key, no_tensorrt, no_onnx = used.stdout.splitlines()
+    assert (key, "needs TensorRT" in no_tensorrt, "external_data=" in no_onnx) == (record["key"], True, True)
+
+
+@pytest.mark.wheel
+def test_the_wheel_builds_and_serves_outside_the_checkout(light_wheel, tmp_path):
+    environment = tmp_path / "environment"
+    _install(environment, light_wheel)
+    _install(environment, _wheel(_CHECKOUT, tmp_path))
+    assert ["+light" in name for name in _installed_versions(environment)] == [False]
 
     program = environment / "bin" / "trtcache"
     model = models.conv()
@@ -37,4 +111,8 @@ def test_the_wheel_builds_and_serves_outside_the_checkout(tmp_path):
         assert (hit["key"], hit["cached"]) == (built.stdout.strip(), True)
         assert server.get(hit, "blob").content == (tmp_path / "model.engine").read_bytes()
         assert server.build(model, {"precision": "int8"}, calibration_data=models.images())["precision"] == "int8"
+
+    _install(environment, light_wheel)
+    assert ["+light" in name for name in _installed_versions(environment)] == [True]
+    assert "needs the full install" in run("serve", program=program).stderr
     shutil.rmtree(environment)

@@ -14,8 +14,9 @@ spec:
       securityContext: {fsGroup: 10001}
       initContainers:
         - name: pull
-          image: trtcache-gpu:0.2.0  # with the TensorRT version of the server below, as it asks for its own
-          args: [pull, "detector:prod", --output=/engines/detector.engine]
+          image: trtcache-pull:0.2.0
+          # This image detects the GPU, but has no TensorRT. The flags must describe the TensorRT of the server below.
+          args: [pull, "detector:prod", --target-version=10.16.1.11, --cuda=12, --output=/engines/detector.engine]
           env:
             - {name: TRTCACHE_SERVER, value: "http://trtcache:8000"}
             - {name: TRTCACHE_TOKEN, valueFrom: {secretKeyRef: {name: trtcache-reader, key: token}}}

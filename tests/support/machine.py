@@ -28,6 +28,24 @@ int getInferLibMinorVersion(void) { return version[1]; }
 int getInferLibPatchVersion(void) { return version[2]; }
 int getInferLibBuildVersion(void) { return version[3]; }
 """
+# A test double for libcuda. It has GPUS GPUs, an L4 and then an H100, and the current one is CURRENT_GPU.
+DRIVER = """
+#include <stdlib.h>
+#include <string.h>
+int cuInit(int flags) { return getenv("GPUS") ? 0 : 100; }
+int cuDeviceGetCount(int *count) { *count = atoi(getenv("GPUS")); return 0; }
+int cuDeviceGet(int *device, int index) { *device = index; return 0; }
+int cuDeviceGetName(char *name, int size, int device) {
+    strcpy(name, device ? "NVIDIA H100 80GB HBM3" : "NVIDIA L4");
+    return 0;
+}
+int cuCtxGetDevice(int *device) { return getenv("CURRENT_GPU") ? (*device = atoi(getenv("CURRENT_GPU")), 0) : 201; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    int known[2][77] = {{[16] = 58, [75] = 8, [76] = 9}, {[16] = 132, [75] = 9, [76] = 0}};
+    *value = known[device][attribute];
+    return 0;
+}
+"""
 
 
 class Machine:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +15,8 @@ from trtcache.support.text import format_size
 if TYPE_CHECKING:
     from trtcache.client.files import OnProgress, Transfer
     from trtcache.record import Progress
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as JSON.")]
 
 
 class ExitStatus(IntEnum):

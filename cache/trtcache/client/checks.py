@@ -7,6 +7,11 @@ from trtcache.errors import EngineNotKeptError, InvalidOptionsError, NotFoundErr
 from trtcache.record import EngineFile, Record
 
 
+def is_key(name: str) -> bool:
+    """Whether a name that may be an alias or a key is a key."""
+    return bool(re.fullmatch(r"[0-9a-f]{64}", name))
+
+
 def hex_digest(text: str, what: str = "key") -> str:
     """Return a key or a SHA-256 as 64 lower-case hex digits. `what` names it in the error."""
     if not re.fullmatch(r"[0-9a-f]{64}", digits := text.strip().lower().removeprefix("sha256:")):

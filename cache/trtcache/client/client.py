@@ -1,5 +1,6 @@
 """The `Client` class."""
 
+import io
 import logging
 import math
 import os
@@ -13,7 +14,7 @@ from platformdirs import user_cache_path
 from pydantic import BaseModel, ByteSize, RootModel, TypeAdapter, ValidationError
 
 from trtcache.aliases import Alias, Aliases, Node, alias_name
-from trtcache.client.checks import hex_digest, ready_engine
+from trtcache.client.checks import hex_digest, is_key, ready_engine
 from trtcache.client.download_cache import DownloadCache
 from trtcache.client.files import OnProgress, StrPath, replacing
 from trtcache.client.jobs import AnyRecord, post_submission, wait_for_job
@@ -188,6 +189,34 @@ class Client:
         with replacing(Path(path)) as target:
             self._write_engine(record.key, file, target, progress)
         return record
+
+    def load(
+        self,
+        alias_or_key: str,
+        *,
+        sha256: str | None = None,
+        backend: str | None = None,
+        runtime: Any = None,
+        progress: OnProgress | None = None,
+    ) -> Any:
+        """Fetch and verify an engine, and return it as an `ICudaEngine` of this machine's own TensorRT.
+
+        An alias gives its engine for that TensorRT and for the calling thread's current GPU. TargetUnavailableError is
+        raised if there is no TensorRT, no GPU or no engine that loads on them.
+
+        `backend`, or TRTCACHE_BACKEND, chooses between `tensorrt` and `tensorrt-rtx` if both are installed. Pass a
+        `runtime` of your own to set its logger or allocator. `sha256` is as in `fetch`.
+        """
+        from trtcache.node.loading import EngineLoader
+
+        name = alias_name(alias_or_key)
+        loader = EngineLoader(backend or os.environ.get("TRTCACHE_BACKEND"))
+        found = name if is_key(name) else self.resolve(name, **loader.node.model_dump(exclude_none=True))
+        record, file = self._engine_to_fetch(found, sha256)
+        loader.check(name, record)
+        plan = io.BytesIO()  # TensorRT reads the engine from memory, so no writable disk is needed.
+        self._write_engine(record.key, file, plan, progress)
+        return loader.deserialize(record, plan.getbuffer(), runtime)
 
     def fetch_model(
         self,

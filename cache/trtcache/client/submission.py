@@ -2,11 +2,13 @@
 
 import mmap
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from trtcache.client.files import StrPath, existing_file
 from trtcache.client.files import file_sha256 as file_sha256
+from trtcache.errors import InvalidOptionsError
 from trtcache.graph.locations import files_beside
 from trtcache.options import Options
 from trtcache.request import BuildRequest, validate
@@ -65,6 +67,11 @@ def external_locations(model: Path) -> list[str]:
             if content.find(_LOCATION_ENTRY) < 0:
                 return []
 
+    if find_spec("onnx") is None:
+        raise InvalidOptionsError(
+            f"{str(model)!r} seems to have external data, and the light install cannot read the names of those files. "
+            "Pass them as external_data={location: path}, or use the full install."
+        )
     from trtcache.graph.model import Model
 
     return Model(model).locations

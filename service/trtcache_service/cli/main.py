@@ -1,15 +1,14 @@
-"""The `trtcache` program."""
+"""The `trtcache` program of the full install."""
 
 import sys
 from importlib import import_module
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from trtcache.cli.app import TYPER_SETTINGS, create_app
 from trtcache_service.cli.commands import COMMANDS
-
-_SETTINGS: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 
 
 class _LazyCommands(TyperGroup):
@@ -29,7 +28,7 @@ class _LazyCommands(TyperGroup):
             return None, None, rest
         module, _, attribute = COMMANDS[name][0].partition(":")
         found = getattr(loaded := import_module(f"trtcache_service.cli.commands.{module}"), attribute)
-        holder = typer.Typer(**_SETTINGS)
+        holder = typer.Typer(**TYPER_SETTINGS)
         if isinstance(found, typer.Typer):
             holder.add_typer(found, name=name)
             return name, typer.main.get_group(holder).commands[name], rest
@@ -37,22 +36,7 @@ class _LazyCommands(TyperGroup):
         return name, typer.main.get_command(holder), rest
 
 
-app = typer.Typer(cls=_LazyCommands, no_args_is_help=True, **_SETTINGS)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(version("trtcache"))
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Builds each TensorRT engine once and serves it to everyone who needs it."""
+app = create_app(_LazyCommands)
 
 
 def main(arguments: list[str] | None = None) -> None:

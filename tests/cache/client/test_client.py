@@ -23,8 +23,8 @@ def test_the_public_api():
     assert not hasattr(trtcache, "Server")
     assert " ".join(name for name in dir(Client) if not name.startswith("_")) == (
         "alias aliases analyze build calibrate cancel close delete delete_alias diff engines export fetch fetch_model "
-        "info list_aliases locate log pin plugins prune record resolve roll_back_alias set_alias stats table targets "
-        "unpin verify wait why"
+        "info list_aliases load locate log pin plugins prune record resolve roll_back_alias set_alias stats table "
+        "targets unpin verify wait why"
     )
 
 

@@ -136,3 +136,13 @@ def test_calibrate_takes_a_folder_of_images_and_its_table_builds_with_no_data(tm
 
     built = run("build", "model.onnx", "--precision=int8", "--calibration-table=table.json", "--json", **where)
     assert json.loads(built.stdout)["calibration"]["tensors"] == 2
+
+
+def test_a_local_hit_imports_no_heavy_library(tmp_path):
+    _save(tmp_path, models.dense())
+    arguments = ["build", "model.onnx", "--cache-dir=cache", "-o", "model.engine"]
+    assert run(*arguments, cwd=tmp_path).returncode == 0
+    report = run(*arguments, cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1").stderr
+    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert ("Cache hit" in report, "pydantic" in imported) == (True, True)
+    assert imported & {"onnx", "numpy", "httpx", "fastapi", "rich"} == set()

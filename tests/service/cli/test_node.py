@@ -7,21 +7,9 @@ from importlib.util import find_spec
 import pytest
 
 from tests.support import models
+from tests.support.machine import DRIVER
 from trtcache.aliases import Node
 
-_DRIVER = """
-#include <stdlib.h>
-#include <string.h>
-int cuInit(int flags) { return getenv("GPUS") ? 0 : 100; }
-int cuDeviceGetCount(int *count) { *count = atoi(getenv("GPUS")); return 0; }
-int cuDeviceGet(int *device, int index) { *device = index; return 0; }
-int cuDeviceGetName(char *name, int size, int device) { strcpy(name, device ? "NVIDIA H100" : "NVIDIA L4"); return 0; }
-int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    int known[2][77] = {{[16] = 58, [75] = 8, [76] = 9}, {[16] = 132, [75] = 9, [76] = 0}};
-    *value = known[device][attribute];
-    return 0;
-}
-"""
 _RUNTIME = """
 const char compiler[] = "Cuda compilation tools, release 12.9, V12.9.86";
 int getInferLibMajorVersion(void) { return 10; }
@@ -43,7 +31,7 @@ def install(tmp_path, monkeypatch):
     def compile_library(name, source):
         subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / name], input=source.encode(), check=True)
 
-    compile_library("libcuda.so.1", _DRIVER)
+    compile_library("libcuda.so.1", DRIVER)
     return compile_library
 
 
@@ -59,9 +47,9 @@ def test_the_gpu_is_found_through_the_driver(remote, install, record, monkeypatc
     for flags in ([], ["--gpu=H100", "--no-detect"]):  # a model's name says nothing about a TensorRT-RTX engine
         assert "not checked against the node's GPU" in remote("pull", "node", *flags)
     monkeypatch.setenv("GPUS", "2")
-    assert "0 (NVIDIA L4), 1 (NVIDIA H100). Choose one with --device" in remote("pull", "node", status=1)
+    assert "0 (NVIDIA L4), 1 (NVIDIA H100 80GB HBM3). Choose one with --device" in remote("pull", "node", status=1)
     assert "warning" not in remote("pull", "node", "--device=0")
-    has = Node(**record["target"] | {"compute_capability": "9.0", "gpu": "NVIDIA H100", "sm_count": 132})
+    has = Node(**record["target"] | {"compute_capability": "9.0", "gpu": "NVIDIA H100 80GB HBM3", "sm_count": 132})
     assert f"The node has: {has.describe()}." in remote("pull", "node", "--device=1", status=1)
     assert remote("pull", "node", "--compute-capability=8.6", "--json")["key"] == record["key"]
 

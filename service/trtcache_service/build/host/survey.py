@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from trtcache.capabilities import BACKENDS, BackendTraits, Feature, Gpu, numbers, oldest_gpu, supports, title
 from trtcache.errors import UnavailableError, listed
+from trtcache.node import library
 from trtcache_service.build.gpu import device
-from trtcache_service.build.tensorrt import library
 
 
 @dataclass

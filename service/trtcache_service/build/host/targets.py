@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtcache.errors import UnavailableError
+from trtcache.node.probe import Probe
 from trtcache.support.file_state import State, state_of
 from trtcache.target import AvailableTarget
-from trtcache_service.build.host.probe import Probe
 from trtcache_service.build.host.survey import Survey
+from trtcache_service.build.process.environment import build_environment
 
 _FAULT_SECONDS = 2  # spares a broken machine a new process for every request
 _GPU_SECONDS = 30  # after this an answer about GPUs is renewed, while it still serves
@@ -65,7 +66,7 @@ class Host:
 
     def survey(self) -> Survey:
         """All that a new process finds, faults included."""
-        with Probe("survey", *self.probe_arguments) as probe:
+        with Probe(Survey.__module__, *self.probe_arguments, environment=build_environment()) as probe:
             self.last_report = probe.answer()
         return Survey.from_json(self.last_report)
 

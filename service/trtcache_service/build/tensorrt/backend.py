@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from trtcache.capabilities import Feature, Requirement
+from trtcache.node.library import load_tensorrt
 from trtcache.record import Progress
 from trtcache.store.layout import Layout
 from trtcache.store.locks import Locks
@@ -11,7 +12,6 @@ from trtcache_service.build.gpu.device import Device
 from trtcache_service.build.gpu.turns import take_gpu
 from trtcache_service.build.log import BuildLog
 from trtcache_service.build.tensorrt.callbacks import Logger, implement
-from trtcache_service.build.tensorrt.library import load_tensorrt
 
 
 class Backend:

@@ -8,9 +8,9 @@ from trtcache.errors import InvalidOptionsError
 from trtcache.graph.summary import InputSpec
 from trtcache.keys.profiles import check_shape_range, check_value_range, require_ranges
 from trtcache.keys.specs import BuildSpec
+from trtcache.node.library import compute_capabilities, load_lean_runtime
 from trtcache.options import BuilderOptions, Profile
 from trtcache.target import WINDOWS, Target
-from trtcache_service.build.tensorrt.library import compute_capabilities, load_lean_runtime
 
 
 def create_config(trt: Any, builder: Any, options: BuilderOptions, target: Target) -> Any:

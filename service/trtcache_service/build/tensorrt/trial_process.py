@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from trtcache.capabilities import Feature, Gpu, supports
 from trtcache.errors import InvalidCalibrationError, InvalidModelError, OutOfMemoryError, TrtcacheError
+from trtcache.node.library import load_tensorrt
 from trtcache.options import BuilderOptions, Profile
 from trtcache.record import Failure
 from trtcache.target import Target
@@ -30,7 +31,6 @@ from trtcache_service.build.tensorrt import failures, messages
 from trtcache_service.build.tensorrt.callbacks import implement
 from trtcache_service.build.tensorrt.config import create_config
 from trtcache_service.build.tensorrt.io_tensors import set_layouts
-from trtcache_service.build.tensorrt.library import load_tensorrt
 
 _TYPES = {"HALF": "FLOAT16", "BF16": "BFLOAT16", "FP8": "FLOAT8E4M3FN", "FP4": "FLOAT4E2M1", "E8M0": "FLOAT8E8M0"}
 _OPSET_TOO_NEW = ("is under development", "Unsupported model IR version")

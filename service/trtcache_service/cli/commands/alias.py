@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_table, reported_failures
 from trtcache_service.cli.connection import CacheLocation, expand_key
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 
 if TYPE_CHECKING:
     from trtcache.aliases import Alias, Revision

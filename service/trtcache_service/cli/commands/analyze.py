@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import ExitStatus, print_table, print_warnings, progress_display, reported_failures
 from trtcache.errors import listed
 from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 from trtcache_service.cli.flags.request import LocalSettings, ModelFlags, TargetFlags, submission_from
 
 if TYPE_CHECKING:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_warnings, progress_display, reported_failures, say
 from trtcache.client.files import OnProgress, check_output, write_output
 from trtcache.errors import InvalidOptionsError, TrtcacheError
 from trtcache.record import Record
 from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 from trtcache_service.cli.flags.request import EngineFlags, LocalSettings, submission_from
 
 if TYPE_CHECKING:

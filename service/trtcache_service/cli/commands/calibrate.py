@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_warnings, progress_display, reported_failures, say
 from trtcache.client.files import check_output, write_output
 from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 from trtcache_service.cli.flags.request import CalibrationFlags, LocalSettings, ModelFlags, submission_from
 
 

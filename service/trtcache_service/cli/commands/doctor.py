@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import ExitStatus, printable, reported_failures
 from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 
 if TYPE_CHECKING:
     from trtcache_service.doctor.findings import Finding

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import ExitStatus, print_table, print_warnings, printable, progress_display, reported_failures
 from trtcache.support.text import format_size
 from trtcache_service.cli.connection import CacheLocation, expand_key
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 from trtcache_service.cli.flags.request import EngineFlags, LocalSettings, submission_from
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_warnings, progress_display, reported_failures
 from trtcache.client.files import check_output, write_output
 from trtcache.errors import InvalidOptionsError
 from trtcache_service.cli.connection import CacheLocation, expand_key
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 
 _OUTPUT_HELP = "A .tar to write, or a folder to unpack into. Default: NAME-FORMAT.tar."
 

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from trtcache.cli.output import reported_failures
-from trtcache_service.cli.flags.common import AsJson, ModelArgument
+from trtcache.cli.output import AsJson, reported_failures
+from trtcache_service.cli.flags.common import ModelArgument
 
 _IGNORED_HELP = "Ignored, as the hash is computed locally and is the same for every cache."
 

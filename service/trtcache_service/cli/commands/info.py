@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from trtcache.capabilities import title
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_table, print_warnings, reported_failures
 from trtcache.client.files import existing_file, file_sha256
 from trtcache.errors import NotFoundError, UnavailableError
 from trtcache.support.text import format_size
 from trtcache_service.cli.connection import CacheLocation, expand_key
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 
 if TYPE_CHECKING:
     from trtcache.record import Record

@@ -128,8 +128,8 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def _backend_name(backend: str | None) -> str:
+    from trtcache.node.library import default_backend
     from trtcache_service.build.plugins.installed import MODULES
-    from trtcache_service.build.tensorrt.library import default_backend
 
     name = (backend or "").strip().lower()
     if name in ("", "auto"):

@@ -8,10 +8,10 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_warnings, printable, progress_display, reported_failures, say
 from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 from trtcache_service.sync.run import SyncRequest, run_sync
 from trtcache_service.sync.steps import Outcome
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_warnings, reported_failures
 from trtcache.errors import InvalidOptionsError, PluginError, TargetUnavailableError, TrtcacheError, listed
 from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 
 if TYPE_CHECKING:
     from trtcache.record import Record

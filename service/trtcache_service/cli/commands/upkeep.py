@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Exit, Option
 
+from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import ExitStatus, print_table, printable, reported_failures, say
 from trtcache.precisions import EnginePrecision
 from trtcache.support.text import format_size
 from trtcache_service.cli.connection import CacheLocation, expand_key
 from trtcache_service.cli.flags import common
-from trtcache_service.cli.flags.groups import with_flag_groups
 
 if TYPE_CHECKING:
     from trtcache.record import Record

@@ -5,11 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from trtcache.cli.output import AsJson as AsJson
+
 ModelArgument = Annotated[
     str, Argument(metavar="MODEL", help="An .onnx file, or hf://owner/repo/file for one on the Hugging Face Hub.")
 ]
 Key = Annotated[str, Argument(help="An engine's key, or at least its first four digits, as `ls` shows them.")]
-AsJson = Annotated[bool, Option("--json", help="Print the result, or the error, as JSON.")]
 OptionsFile = Annotated[Path | None, Option(help="A JSON file of build options. Flags override it.")]
 CalibrationData = Annotated[
     Path | None, Option(help="Sample inputs: a .npy or .npz file, or a zip or folder of such files or of images.")

@@ -7,9 +7,9 @@ import pytest
 from tests.support.machine import L4, TEN, V100, doctor
 from tests.support.server import eventually
 from trtcache.errors import UnavailableError
+from trtcache.node.library import cuda_major, library_version
 from trtcache_service.build.host import targets as host
 from trtcache_service.build.host.targets import Host
-from trtcache_service.build.tensorrt.library import cuda_major, library_version
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,8 @@
-"""Loading TensorRT, and telling which one was loaded. Only a child process may call these."""
+"""Importing TensorRT, and finding out which library the import loaded.
+
+A server or a command does this only in a child process, because TensorRT can crash and a fork cannot inherit CUDA.
+`Client.load` does it in the caller's process.
+"""
 
 import ctypes
 import mmap
@@ -16,13 +20,13 @@ _COMPILER_STAMP = re.compile(rb"Cuda compilation tools, release (\d+)\.")
 
 
 def default_backend() -> str:
-    """Classic TensorRT wherever it is installed, whether or not it works."""
+    """Return classic TensorRT if it is installed, even if it is broken, and otherwise TensorRT-RTX."""
     spec = find_spec(BACKENDS[CLASSIC].module)
-    return CLASSIC if spec and spec.origin else RTX  # a mere folder of that name has no origin
+    return CLASSIC if spec and spec.origin else RTX  # A mere folder of that name has no origin.
 
 
 def load_tensorrt(backend: str) -> Any:
-    """The module `tensorrt` or `tensorrt_rtx`."""
+    """Import and return the module `tensorrt` or `tensorrt_rtx`."""
     try:
         return import_module(BACKENDS[backend].module)
     except (ImportError, OSError) as error:
@@ -32,25 +36,33 @@ def load_tensorrt(backend: str) -> Any:
 
 
 def load_lean_runtime() -> None:
-    """The builder opens it by name to embed it, and finds the one from pip only if that is loaded already."""
+    """Load pip's copy of the lean runtime. The builder embeds that library, but cannot find it by itself."""
     with suppress(ImportError):
         import_module("tensorrt_lean_libs")
 
 
 def compute_capabilities(trt: Any) -> dict[str, Any]:
-    """Those that TensorRT-RTX builds for."""
+    """Map each compute capability that TensorRT-RTX builds for, such as 8.9, to its enum member."""
     members = trt.ComputeCapability.__members__
     numbers = sorted(int(name[2:]) for name in members if re.fullmatch(r"SM\d+", name))
     return {f"{number // 10}.{number % 10}": members[f"SM{number}"] for number in numbers}
 
 
+def loaded_library(name: str) -> Path | None:
+    """Return the path of a shared library that this process has loaded, given its name without ".so"."""
+    with suppress(OSError):
+        pattern = rf"(/.*/{name}\.so[.\d]*)(?: \(deleted\))?$"
+        if match := re.search(pattern, Path("/proc/self/maps").read_text(), re.MULTILINE):
+            return Path(match[1])
+    return None
+
+
 def library_path(backend: str) -> Path:
-    """Call it once the backend is loaded."""
+    """Return the path of the backend's library. `load_tensorrt` must have been called."""
     name = BACKENDS[backend].library
-    pattern = rf"(/.*/{name}\.so[.\d]*)(?: \(deleted\))?$"
-    if (match := re.search(pattern, Path("/proc/self/maps").read_text(), re.MULTILINE)) is None:
+    if (path := loaded_library(name)) is None:
         raise UnavailableError(f"The backend {backend} did not load {name}. {BACKENDS[backend].install_advice}")
-    return Path(match[1])
+    return path
 
 
 def library_version(path: Path) -> str:
@@ -66,7 +78,7 @@ def library_version(path: Path) -> str:
 
 
 def cuda_major(path: Path) -> int | None:
-    """Which CUDA a library was made for. It links the runtime statically, and has no call that tells."""
+    """Return the CUDA major version of a TensorRT library. No call reports it, so it is read from the files."""
     if path.parent.name == "tensorrt_libs":
         wheels = [it.name for it in path.parent.parent.glob("tensorrt_cu*_libs-*.dist-info")]
         if len(wheels) == 1 and (match := re.match(r"tensorrt_cu(\d+)_", wheels[0])):

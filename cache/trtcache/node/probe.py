@@ -1,4 +1,4 @@
-"""A child process that reports on this machine, so that TensorRT and CUDA stay out of the one that asks."""
+"""Inspecting this machine from a child process, so that the parent never loads TensorRT or CUDA."""
 
 import signal
 import subprocess
@@ -6,20 +6,19 @@ import sys
 from typing import Self
 
 from trtcache.errors import UnavailableError
-from trtcache_service.build.process.environment import build_environment
 
 _SECONDS = 120
 
 
 class Probe:
-    """It runs from the moment that it is made, so its maker can work meanwhile."""
+    """Runs a module that prints one line of JSON. The process starts at once, and `answer` waits for it."""
 
-    def __init__(self, module: str, *arguments: str) -> None:
-        command = [sys.executable, "-P", "-m", f"trtcache_service.build.host.{module}", *arguments]
+    def __init__(self, module: str, *arguments: str, environment: dict[str, str] | None = None) -> None:
+        command = [sys.executable, "-P", "-m", module, *arguments]
         try:
             self._process = subprocess.Popen(
                 command,
-                env=build_environment(),
+                env=environment,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -36,12 +35,12 @@ class Probe:
             self._process.kill()
 
     def answer(self) -> str:
-        """A line of JSON."""
+        """Wait for the process, and return its line of JSON."""
         try:
             output, errors = self._process.communicate(timeout=_SECONDS)
         except subprocess.TimeoutExpired:
             raise _failure(f"gave no answer in {_SECONDS} seconds") from None
-        # Amid whatever the libraries print, and even if they crash as the process ends.
+        # The libraries may print lines of their own, and may crash at exit after the answer was printed.
         for line in output.splitlines():
             if line.startswith('{"backend": '):
                 return line

@@ -1,4 +1,4 @@
-"""Flags that several commands take, declared once."""
+"""Declaring a group of flags once, as a dataclass that several commands take."""
 
 from collections.abc import Callable
 from dataclasses import is_dataclass
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Each parameter whose type is a dataclass stands for that class's fields, and gets an instance."""
+    """Show each dataclass parameter to Typer as one flag per field, and call the command with an instance."""
 
     @wraps(command)
     def run(**given: Any) -> None:

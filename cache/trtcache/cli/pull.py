@@ -1,0 +1,117 @@
+"""`trtcache pull`, which the light install and the full install share."""
+
+import json
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Protocol
+
+from typer import Argument, Option
+
+from trtcache.aliases import Node, alias_name
+from trtcache.cli.output import AsJson, print_warnings, progress_display, reported_failures, say
+from trtcache.client.checks import is_key
+from trtcache.client.files import OnProgress, check_output
+from trtcache.errors import InvalidOptionsError, listed
+from trtcache.node import detect
+from trtcache.node.probe import Probe
+from trtcache.record import Record
+from trtcache.request import validate
+
+PULL_HELP = """Fetch the engine of an alias that loads on this machine.
+
+This machine's TensorRT and GPU are detected. Flags override them, or describe another machine.
+"""
+
+_HARDWARE = ("gpu", "compute_capability", "sm_count")
+
+
+class EngineSource(Protocol):
+    """A `Client`, or the full install's local cache."""
+
+    def resolve(self, alias: str, **node: Any) -> Record: ...
+    def fetch(
+        self, engine: str | Record, path: Path, *, sha256: str | None = None, progress: OnProgress | None = None
+    ) -> Record: ...
+
+
+@dataclass(frozen=True)
+class NodeFlags:
+    """The fields of `Node`."""
+
+    backend: Annotated[
+        str | None, Option(envvar="TRTCACHE_BACKEND", help="The machine's TensorRT: tensorrt or tensorrt-rtx.")
+    ] = None
+    version: Annotated[
+        str | None, Option("--target-version", "--version", help="The version of its TensorRT, such as 10.16.1.11.")
+    ] = None
+    cuda: Annotated[int | None, Option(help="The major version of CUDA that its TensorRT was made for.")] = None
+    platform: Annotated[str | None, Option(help="Its operating system and CPU, such as linux-x86_64.")] = None
+    compute_capability: Annotated[str | None, Option(help="Its GPU's compute capability, such as 8.9.")] = None
+    gpu: Annotated[str | None, Option(help="Its GPU's model, such as L4.")] = None
+    sm_count: Annotated[int | None, Option(help="The number of its GPU's streaming multiprocessors.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullFlags:
+    name: Annotated[str, Argument(metavar="ALIAS|KEY", help="An alias such as detector:prod, or a full key.")]
+    output: Annotated[Path | None, Option("--output", "-o", help="The file to write. Default: NAME-TAG.engine.")] = None
+    sha256: Annotated[str | None, Option(help="Fail unless the engine has this SHA-256.")] = None
+    node: NodeFlags
+    device: Annotated[int | None, Option(min=0, help="The number of the GPU to pull for, if the GPUs differ.")] = None
+    detect: Annotated[bool, Option(help="Detect on this machine whatever the flags do not give.")] = True
+    as_json: AsJson = False
+
+
+def run_pull(flags: PullFlags, connection: AbstractContextManager[EngineSource]) -> None:
+    """`connection` is entered only after the flags have been checked."""
+    with reported_failures(as_json=flags.as_json):
+        name = alias_name(flags.name)
+        check_output(output := flags.output or Path(f"{name.replace(':', '-')}.engine"), [])
+        node, is_lean = validate(Node, vars(flags.node)).model_dump(exclude_none=True), False
+        if is_key(name) and node.keys() - {"backend"}:
+            raise InvalidOptionsError("A key names one engine, whatever the node. Leave the node's flags out.")
+        if flags.detect and not is_key(name):
+            node, is_lean = _add_detected(node, flags.device)
+        with connection as source, progress_display() as show:
+            found = name if is_key(name) else source.resolve(name, **node)
+            if is_lean and not isinstance(found, str):
+                detect.check_lean_runtime(name, found.key_parts)
+            record = source.fetch(found, output, sha256=flags.sha256, progress=show)
+    assert record.engine is not None
+    print_warnings(record.warnings)
+    deciding = "gpu" if record.target.gpu else "compute_capability"
+    if not is_key(name) and deciding not in node:
+        flag = f"--{deciding.replace('_', '-')}"
+        print_warnings([f"The engine was not checked against the node's GPU, which is not known. Give {flag}."])
+    say(f"Pulled {name}: {record.engine.size:,} bytes, {output}")
+    print(record.model_dump_json(indent=2) if flags.as_json else record.key)
+
+
+def _add_detected(stated: dict[str, Any], device: int | None) -> tuple[dict[str, Any], bool]:
+    """Return the stated `Node` fields with the detected ones added, and whether the runtime is a lean one.
+
+    A flag about the GPU may describe another GPU, so nothing detected about the GPU is then used. TensorRT is alike.
+    """
+    has_hardware = any(name in stated for name in _HARDWARE)
+    if has_hardware and {"backend", "version", "platform"} <= stated.keys():
+        return stated, False
+    with Probe(detect.__name__, stated.get("backend", "")) as probe:
+        here = json.loads(probe.answer())
+    # A stated version also tells the backend, because the backends share no version numbers.
+    wanted = ["platform"] if "version" in stated else ["platform", "backend", "version", "cuda"]
+    node = {name: here.get(name) for name in wanted} | ({} if has_hardware else _choose_gpu(here["gpus"], device))
+    node = {name: value for name, value in (node | stated).items() if value is not None}
+    if "version" not in node:
+        print_warnings(["No TensorRT was found here, so its version is not checked. Give --target-version."])
+    return node, here.get("is_lean", False) and "version" not in stated
+
+
+def _choose_gpu(gpus: list[dict[str, Any]], device: int | None) -> dict[str, Any]:
+    chosen = [gpu for index, gpu in enumerate(gpus) if device in (None, index)]
+    if chosen and all(gpu == chosen[0] for gpu in chosen):
+        return chosen[0]
+    if not gpus and device is None:
+        return {}
+    found = listed(f"{index} ({gpu['gpu']})" for index, gpu in enumerate(gpus)) or "none"
+    raise InvalidOptionsError(f"The GPUs of this node are: {found}. Choose one with --device, or give --gpu.")
