@@ -11,13 +11,13 @@ import onnx
 import onnx_ir as ir
 
 from trtcache.errors import InvalidModelError, InvalidOptionsError
-from trtcache_calibration.cast import operators
 from trtcache_calibration.cast.extremes import SMALLEST_FLOAT16
-from trtcache_calibration.cast.operators import operator, opset_of
 from trtcache_calibration.cast.placement import place_nodes
-from trtcache_calibration.cast.tensor_types import Types
+from trtcache_calibration.graph import operators
 from trtcache_calibration.graph.editor import Editor
+from trtcache_calibration.graph.operators import operator, opset_of
 from trtcache_calibration.graph.opsets import with_opset
+from trtcache_calibration.graph.tensor_types import Types
 from trtcache_calibration.graph.weights import convert, pieces
 
 _DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from trtcache_calibration.cast.operators import CASTS, MOVERS, operator
-from trtcache_calibration.cast.tensor_types import Types
+from trtcache_calibration.graph.operators import CASTS, MOVERS, operator
+from trtcache_calibration.graph.tensor_types import Types
 from trtcache_calibration.graph.weights import pieces
 
 SMALLEST_FLOAT16 = 2.0**-24

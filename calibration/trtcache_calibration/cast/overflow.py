@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from trtcache_calibration.cast import operators
 from trtcache_calibration.cast.extremes import SMALLEST_PRECISE_FLOAT16, Extremes
-from trtcache_calibration.cast.operators import operator
-from trtcache_calibration.cast.tensor_types import Types
+from trtcache_calibration.graph import operators
 from trtcache_calibration.graph.constants import read_constant
+from trtcache_calibration.graph.operators import operator
 from trtcache_calibration.graph.single_nodes import subgraphs
+from trtcache_calibration.graph.tensor_types import Types
 
 LARGE_CONSTANT = "a constant is too large"
 AFTER_LARGE_CONSTANT = "it reads a value that a large constant put out of range"

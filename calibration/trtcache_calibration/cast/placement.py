@@ -6,13 +6,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtcache_calibration.cast import operators
 from trtcache_calibration.cast.extremes import SMALLEST_FLOAT16, SMALLEST_PRECISE_FLOAT16, Extremes, find_extremes
-from trtcache_calibration.cast.operators import is_exact_operand, operator, opset_of
 from trtcache_calibration.cast.overflow import find_overflows
-from trtcache_calibration.cast.tensor_types import Types
+from trtcache_calibration.graph import operators
 from trtcache_calibration.graph.constants import find_constants
+from trtcache_calibration.graph.operators import is_exact_operand, operator, opset_of
 from trtcache_calibration.graph.single_nodes import subgraphs
+from trtcache_calibration.graph.tensor_types import Types
 
 ASKED = "keep_float names it"
 IN_LOOP = "it is inside a Loop or Scan"

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from trtcache_calibration.cast import operators
-from trtcache_calibration.cast.operators import operator
-from trtcache_calibration.cast.tensor_types import Types
+from trtcache_calibration.graph import operators
 from trtcache_calibration.graph.editor import Editor
+from trtcache_calibration.graph.operators import operator
+from trtcache_calibration.graph.tensor_types import Types
 
 _NARROW_TYPES = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 

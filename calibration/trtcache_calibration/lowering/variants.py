@@ -8,9 +8,9 @@ from typing import Literal, Protocol
 
 import onnx_ir as ir
 
-from trtcache_calibration.cast import operators
 from trtcache_calibration.cast.convert import Cast, cast
 from trtcache_calibration.cast.simulation import simulate
+from trtcache_calibration.graph import operators
 from trtcache_calibration.graph.constants import find_constants
 from trtcache_calibration.quantize.insert import Quantizer
 from trtcache_calibration.quantize.layers import KEEP_FLOAT, stays_float

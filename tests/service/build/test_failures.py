@@ -310,7 +310,7 @@ import sys
 if "trtcache_service.jobs.local.fork_server_main" in sys.orig_argv:
     import os
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    from trtcache_calibration.cast import operators as cast_operators
+    from trtcache_calibration.graph import operators as cast_operators
     cast_operators.NO_BF16_IN_TENSORRT = frozenset()
 """
 

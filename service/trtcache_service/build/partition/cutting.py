@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from trtcache.parts import Group, Tensor
-from trtcache_calibration.cast.operators import SHAPE_READERS
 from trtcache_calibration.graph.facts import Fact, Facts
+from trtcache_calibration.graph.operators import SHAPE_READERS
 from trtcache_calibration.graph.single_nodes import subgraphs
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from trtcache.errors import UnsupportedOperatorError
 from trtcache.options import DEFAULT_MIN_NODES, Profile
 from trtcache.parts import Analysis, NodeFault, Part
-from trtcache_calibration.cast.operators import LOWERABLE, MOVERS, operator
 from trtcache_calibration.graph.facts import Type
+from trtcache_calibration.graph.operators import LOWERABLE, MOVERS, operator
 from trtcache_service.build.diagnosis.wording import describe_faults, export_advice, faults_as_dicts
 from trtcache_service.build.model.saved_model import save_proto
 from trtcache_service.build.partition.analysis import analysis_of

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtcache.graph.quantization import QDQ
-from trtcache_calibration.cast.operators import SHAPE_READERS
 from trtcache_calibration.graph.facts import SIZE_TYPES, Fact, Facts, Type
+from trtcache_calibration.graph.operators import SHAPE_READERS
 from trtcache_calibration.graph.single_nodes import is_computable
 from trtcache_service.build.partition.cutting import Cut, Cutter
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import onnx
 import onnx_ir as ir
 
-from trtcache_calibration.cast.operators import is_exact_operand, operator, opset_of, schema
 from trtcache_calibration.graph.editor import all_values
+from trtcache_calibration.graph.operators import is_exact_operand, operator, opset_of, schema
 
 _LARGEST_SHAPE_TENSOR = 64  # In elements. Shape inference reads small tensors such as axes, and never weights.
 
