@@ -1,17 +1,11 @@
 """How two keys differ, in the words of the request: why one engine was no hit for the other."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from trtcache.errors import listed
-from trtcache.keys.specs import BuildSpec, DataSpec
-from trtcache.options import DEFAULT_MIN_NODES, AccuracyOptions
 
-_DATA_MEMBERS = ("batch_size", "preprocess")
-_GPU_MEMBERS = ("gpu", "sm_count")
-_RESOLVED_OPTIONS = ("precision", "profiles", "builder", "embed_plugins", "fold_constants", "partition")
 _WORDS = {
     "weights": "the weights",
     "graph": "the graph",
@@ -63,88 +57,3 @@ class Diff(BaseModel):
     layer_counts: tuple[int, int]
     layers_by_precision: tuple[dict[str, int], dict[str, int]]
     layers: list[LayerChange] = Field(description="Those that differ.")
-
-
-def differences(old: BuildSpec, new: BuildSpec) -> list[Difference]:
-    """Empty exactly if the keys are equal."""
-    if old.key == new.key:
-        return []
-    found = []
-    if old.graph_hash != new.graph_hash:
-        same_structure = old.structure is not None and old.structure == new.structure
-        found.append(Difference(what="weights" if same_structure else "graph", was=old.graph_hash, now=new.graph_hash))
-    before, after = dict(_facts(old)), dict(_facts(new))
-    # An option that only one of the two precisions has is not named beside the precision.
-    names = before.keys() & after.keys() if old.precision != new.precision else before.keys() | after.keys()
-    for name in (name for name in before | after if name in names and before.get(name) != after.get(name)):
-        was, now = map(_kept_nodes, (old, new)) if name == "keep_float" else (before.get(name), after.get(name))
-        found.append(Difference(what=name, was=was, now=now))
-    if not found and old.key_parts.get("names") != new.key_parts.get("names"):
-        found.append(Difference(what="names", was=old.key_parts.get("names"), now=new.key_parts.get("names")))
-    return found or [Difference(what="key_parts", was=old.key_parts, now=new.key_parts)]
-
-
-def explain_miss(spec: BuildSpec, others: Iterable[BuildSpec]) -> Miss:
-    """`others` are entries of the same or a similar model, the newest first."""
-    compared = [(other, differences(other, spec)) for other in others if other.key != spec.key]
-    if not compared:
-        return Miss(nearest=None, changed=["graph"], summary="The cache has no engine of this model or a similar one.")
-    nearest, found = min(compared, key=lambda pair: _distance(spec, *pair))
-    return Miss(
-        nearest=nearest.key,
-        changed=[it.what for it in found],
-        differences=found,
-        summary=f"It differs from {nearest.key[:12]} in {listed(it.describe() for it in found)}.",
-    )
-
-
-def _distance(spec: BuildSpec, other: BuildSpec, found: list[Difference]) -> float:
-    """Another precision also counts as a difference in each option that only one of the two has."""
-    unshared = dict(_facts(spec)).keys() ^ dict(_facts(other)).keys() if spec.precision != other.precision else ()
-    return len(unshared) + sum({"graph": 100, "weights": 1.5}.get(it.what, 1) for it in found)
-
-
-def _kept_nodes(spec: BuildSpec) -> list[str]:
-    places = spec.key_parts.get("lowering", {}).get("keep_float", [])
-    return (spec.lowering and spec.lowering.keep_float) or [f"node number {place}" for place in places]
-
-
-def _facts(spec: BuildSpec) -> Iterator[tuple[str, Any]]:
-    parts, target = spec.key_parts, spec.engine_target
-    yield "precision", spec.precision
-    for name in type(target).model_fields:
-        if name not in _GPU_MEMBERS:
-            yield f"target.{name}", getattr(target, name)
-    yield "target.gpu", target.gpu and f"{target.gpu}, {target.sm_count} SMs"
-    yield "profiles", parts["options"].get("profiles", [])
-    for name, value in spec.builder.model_dump().items():
-        yield f"builder.{name}", value
-    yield "plugins", parts.get("plugins", {})
-    yield "embed_plugins", spec.embeds_plugins
-    yield "fold_constants", spec.folds
-    yield "partition", spec.min_part_nodes is not None
-    yield "partition_min_nodes", spec.min_part_nodes or DEFAULT_MIN_NODES
-    yield from _precision_facts(spec)
-    for name, value in parts["options"].items():  # those that are in the key as they were written
-        if name not in _RESOLVED_OPTIONS:
-            yield from ((f"{name}.{it}", value[it]) for it in value) if isinstance(value, dict) else [(name, value)]
-
-
-def _precision_facts(spec: BuildSpec) -> Iterator[tuple[str, Any]]:
-    parts = spec.key_parts
-    if lowering := spec.lowering:
-        yield "remainder", lowering.remainder
-        yield "keep_float", parts["lowering"].get("keep_float", [])
-        yield "trtcache", [parts["lowering"]["version"], parts.get("calibration", {}).get("version", 1)]
-    if table := parts.get("calibration"):
-        yield "calibration.method", table["method"]
-        yield "calibration.percentile", table.get("percentile")
-        yield "calibration_table", table.get("scales")
-    feeds: list[DataSpec] = spec.feeds()
-    for feed in feeds:
-        yield feed.role, feed.data
-    if feeds:
-        limits: AccuracyOptions = lowering.limits if lowering else spec.limits
-        yield from ((f"accuracy.{name}", value) for name, value in limits.model_dump().items())
-        members = feeds[0].model_dump(mode="json")
-        yield from ((f"calibration.{name}", members[name]) for name in _DATA_MEMBERS)

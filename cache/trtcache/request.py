@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 from collections import Counter
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
@@ -92,6 +93,26 @@ def validate(kind: type[_Parsed], data: dict[str, Any]) -> _Parsed:
         # A bare list in a profile stands for three, so one fault in it is reported several times.
         faults = dict.fromkeys(_explain(kind, details) for details in error.errors())
         raise InvalidOptionsError(listed(faults, " ")) from None
+
+
+def read_options(file: Path | None, flags: dict[str, Any]) -> Options:
+    """Read options from a JSON file, and override them with `flags`: values by dotted path, None if not given."""
+    options: dict[str, Any] = {}
+    if file is not None:
+        what = f"The options file {str(file)!r:.200}"
+        try:
+            with file.open("rb") as opened:
+                data = opened.read(MAX_JSON_BYTES + 1)
+        except OSError as error:
+            raise InvalidOptionsError(f"{what} cannot be read: {error.strerror}. Give a JSON file's path.") from None
+        options = validate(Options, load_json_object(data, what)).model_dump(exclude_unset=True)
+    for name, value in flags.items():
+        section, _, field = name.rpartition(".")
+        if name == "labels":
+            options[name] = options.get(name, {}) | value
+        elif value is not None:
+            (options.setdefault(section, {}) if section else options)[field] = value
+    return validate(Options, options)
 
 
 def _explain(kind: type[BaseModel], error: ErrorDetails) -> str:

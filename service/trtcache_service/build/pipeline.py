@@ -12,21 +12,21 @@ from trtcache.record import Progress
 from trtcache.store import durable
 from trtcache.store.entries import keeps_engine
 from trtcache.store.layout import engine_name
-from trtcache_service.build.context import BuildContext
 from trtcache_service.build.diagnosis.explanation import as_unconfirmed, explain
-from trtcache_service.build.gpu.engine import LoadedEngine
-from trtcache_service.build.gpu.trial import Trial
-from trtcache_service.build.info.engine_info import Structure, engine_info, inspected, logged
 from trtcache_service.build.model.io_casts import IoCasts
 from trtcache_service.build.model.load import check_strictly
 from trtcache_service.build.model.saved_model import save_model
 from trtcache_service.build.outcome import AlreadyStored, EngineResult, PartitionResult
-from trtcache_service.build.partitioning import cut_into_parts, make_analysis
-from trtcache_service.build.precision import AS_QUANTIZED, PrecisionSteps
-from trtcache_service.build.process.heap import prepare_heap
+from trtcache_service.build.process.memory import prepare_heap
+from trtcache_service.build.steps.context import BuildContext
+from trtcache_service.build.steps.engine_info import Structure, engine_info, inspected, logged
+from trtcache_service.build.steps.gpu_check import GpuCheck
+from trtcache_service.build.steps.partitioning import cut_into_parts, make_analysis
+from trtcache_service.build.steps.precision import AS_QUANTIZED, PrecisionSteps
 from trtcache_service.build.tensorrt.backend import Backend
 from trtcache_service.build.tensorrt.builder import Builder, BuiltEngine
 from trtcache_service.build.tensorrt.failures import NotBuiltError
+from trtcache_service.build.tensorrt.loaded_engine import LoadedEngine
 
 _NOTHING_LOWERED = Accuracy(checked=False, layers=0, layers_lowered=0)
 
@@ -157,11 +157,11 @@ def _prove(context: BuildContext, model: ir.Model, built: BuiltEngine) -> tuple[
     backend.log.report(Progress(step="check", phase="on the GPU"))
     engine = LoadedEngine(backend, built, spec.builder, model)
     structure = inspected(spec, built, engine.inspect(), engine.io_tensors())
-    trial = Trial(engine, spec, context.loaded, backend.layout.root, backend.log)
-    accuracy = trial.run(context.dataset(spec.check) if spec.check else None)
+    check = GpuCheck(engine, spec, context.loaded, backend.layout.root, backend.log)
+    accuracy = check.run(context.dataset(spec.check) if spec.check else None)
     if spec.builder.dla_core is not None and not any(layer["LayerType"] == "DLA" for layer in structure.layers):
-        trial.warnings.append("No layer of this engine runs on the DLA: all fell back to the GPU.")
-    return structure, accuracy, trial.warnings
+        check.warnings.append("No layer of this engine runs on the DLA: all fell back to the GPU.")
+    return structure, accuracy, check.warnings
 
 
 def _not_loaded(backend: Backend) -> list[str]:

@@ -4,7 +4,8 @@ from collections import Counter
 from typing import Any
 
 from trtcache.errors import NotFoundError
-from trtcache.explain import Diff, LayerChange, differences
+from trtcache.explain import Diff, LayerChange
+from trtcache.keys.misses import differences
 from trtcache.store.manifest import EngineManifest
 from trtcache_service.build.info.inspector import layer_precision
 from trtcache_service.build.info.node_precisions import inferred_nodes, node_precisions

@@ -1,6 +1,7 @@
 """Setting a request beside the entries that are nearest to it."""
 
-from trtcache.explain import Miss, explain_miss
+from trtcache.explain import Miss
+from trtcache.keys.misses import explain_miss
 from trtcache.keys.specs import BuildSpec
 from trtcache.precisions import engine_precision
 from trtcache.store.listing import similarity_tags

@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from trtcache.accuracy import Accuracy
 from trtcache.errors import InvalidOptionsError, NotFoundError, listed
 from trtcache.precisions import NUMBER_TYPES, PRECISIONS, REQUESTABLE
 from trtcache_service.trtexec.line import Line, as_glob, named_values, refusal
@@ -67,9 +68,17 @@ def _table(line: Line, precision: str) -> Path | None:
     return table
 
 
-def has_layer_constraints(line: Line) -> bool:
-    """trtexec applies the types of single layers only then. Its default is `none`."""
+def _has_layer_constraints(line: Line) -> bool:
+    """trtexec applies the types of single layers only with `obey` or `prefer`. Its default is `none`."""
     return line.choice("--precisionConstraints", _CONSTRAINTS) in ("obey", "prefer")
+
+
+def layer_warnings(line: Line, accuracy: Accuracy | None) -> list[str]:
+    """Warn if the line sets the precisions of layers, and trtcache has kept further layers in float."""
+    kept = [name for name, why in (accuracy.kept_float_reasons if accuracy else {}).items() if why != "keep_float"]
+    if kept and line.first_of("--layerPrecisions") and _has_layer_constraints(line):
+        return [f"Beyond --layerPrecisions, these layers stay in float: {listed(map(repr, kept))}."]
+    return []
 
 
 def _set_kept_layers(line: Line, model: ModelFacts, precision: str, remainder: str) -> None:
@@ -86,7 +95,7 @@ def _set_kept_layers(line: Line, model: ModelFacts, precision: str, remainder: s
         if line.first_of("--stronglyTyped"):
             line.notes.append(f"{flag} ignored: it has no effect with --stronglyTyped.")
             continue
-        if not has_layer_constraints(line):
+        if not _has_layer_constraints(line):
             line.notes.append(f"{flag} ignored: as in trtexec, it needs --precisionConstraints=obey or prefer.")
             continue
         wishes = {name: _types(flag, name, value) for name, value in named_values(flag, text, "conv1:fp32").items()}

@@ -6,8 +6,8 @@ import pytest
 
 from tests.cache.keys.machines import H100, L4, ORIN, classic
 from tests.cache.keys.specs import AVAILABLE, DIGEST, PROFILES, dense
-from trtcache.explain import differences
 from trtcache.graph.summary import Selection
+from trtcache.keys.misses import differences
 from trtcache.keys.resolve import resolve_build
 from trtcache.keys.specs import PluginDigests
 from trtcache.options import CalibrationOptions, Options

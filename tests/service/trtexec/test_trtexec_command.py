@@ -11,9 +11,9 @@ from tests.support import models, plugins
 from tests.support.paths import DOCS
 from tests.support.server import Server
 from trtcache.errors import TargetUnavailableError
-from trtcache_service.cli.commands.trtexec import _choose_device
 from trtcache_service.trtexec.flags import FLAGS
 from trtcache_service.trtexec.line import Line
+from trtcache_service.trtexec.run import _choose_device
 
 TABLE = b"TRT-8601-EntropyCalibration2\nx: 3d010204\nc1: 3f010204\nr1: 3f010204\nc2: 41010204\ny: 41010204\n"
 

@@ -10,10 +10,9 @@ from tests.cache.keys.machines import ORIN, classic
 from tests.support import models
 from trtcache.errors import InvalidOptionsError, NotFoundError, PluginError, TrtcacheError
 from trtcache.keys.resolve import resolve_build
-from trtcache.request import BuildRequest
+from trtcache.request import BuildRequest, read_options
 from trtcache_service.build.model.load import load_model
 from trtcache_service.cli.commands.trtexec import with_trtexec_as_a_command
-from trtcache_service.cli.flags.options import read_options
 from trtcache_service.trtexec.flags import FLAGS
 from trtcache_service.trtexec.line import Line
 from trtcache_service.trtexec.model import ModelFacts

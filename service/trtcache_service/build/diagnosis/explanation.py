@@ -28,15 +28,15 @@ from trtcache.io_formats import EVERY_TENSOR
 from trtcache.options import Profile
 from trtcache.parts import NodeFault
 from trtcache_calibration.graph.facts import Fact
-from trtcache_service.build.context import BuildContext
 from trtcache_service.build.diagnosis.remedies import Remedies
-from trtcache_service.build.diagnosis.wording import describe_faults, export_advice, faults_as_dicts
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.build_check import CheckOptions, ShapeMismatch, first_failing
 from trtcache_service.build.partition.split import partition_remedy
 from trtcache_service.build.partition.stages import copied_nodes
 from trtcache_service.build.partition.support import SupportChecker
-from trtcache_service.build.partitioning import check_options
+from trtcache_service.build.partition.wording import describe_faults, export_advice, faults_as_dicts
+from trtcache_service.build.steps.context import BuildContext
+from trtcache_service.build.steps.partitioning import check_options
 from trtcache_service.build.tensorrt import messages
 from trtcache_service.build.tensorrt.failures import NotBuiltError
 from trtcache_service.build.tensorrt.trial_process import BuildSettings

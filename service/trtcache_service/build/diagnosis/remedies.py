@@ -13,9 +13,9 @@ from trtcache.options import BuilderOptions, Profile, ShapeRange
 from trtcache.precisions import PRECISIONS, RequestedPrecision
 from trtcache.target import Target
 from trtcache_calibration.cast.convert import cast
-from trtcache_service.build.context import BuildContext
 from trtcache_service.build.model.io_casts import IoCasts
 from trtcache_service.build.partition.build_check import Precision16
+from trtcache_service.build.steps.context import BuildContext
 from trtcache_service.build.tensorrt.trial_process import BuildFault, BuildSettings
 
 _DEFAULTS = BuilderOptions()

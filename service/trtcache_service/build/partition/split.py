@@ -9,13 +9,13 @@ from trtcache.options import DEFAULT_MIN_NODES, Profile
 from trtcache.parts import Analysis, NodeFault, Part
 from trtcache_calibration.graph.facts import Type
 from trtcache_calibration.graph.operators import LOWERABLE, MOVERS, operator
-from trtcache_service.build.diagnosis.wording import describe_faults, export_advice, faults_as_dicts
 from trtcache_service.build.model.saved_model import save_proto
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.planner import Planner
 from trtcache_service.build.partition.ranges import ShapeRanges
 from trtcache_service.build.partition.stages import Stage
 from trtcache_service.build.partition.support import SupportChecker
+from trtcache_service.build.partition.wording import describe_faults, export_advice, faults_as_dicts
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,22 @@
 """The TensorRT of one job, and the GPU that the job has to itself."""
 
+import time
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 
-from trtcache.capabilities import Feature, Requirement
+from trtcache.capabilities import Feature, Gpu, Requirement
 from trtcache.node.library import load_tensorrt
 from trtcache.record import Progress
 from trtcache.store.layout import Layout
 from trtcache.store.locks import Locks
 from trtcache.target import Choice
 from trtcache_service.build.gpu.device import Device
-from trtcache_service.build.gpu.turns import take_gpu
-from trtcache_service.build.log import BuildLog
+from trtcache_service.build.process.log import BuildLog
 from trtcache_service.build.tensorrt.callbacks import Logger, implement
+
+_POLL_SECONDS = 0.05
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Backend:
@@ -40,3 +45,18 @@ class Backend:
     def _report_wait(self) -> None:
         self.log.write("info", "Waiting for a GPU that another build has.")
         self.log.report(Progress(step="parse", phase="waiting for a GPU"))
+
+
+def take_gpu(locks: Locks, gpus: Sequence[Gpu], on_wait: Callable[[], object]) -> Gpu:
+    """Lock the first free GPU until this process ends. Two builds on one GPU would spoil each other's timings."""
+    # Not the host's name: containers that share a GPU have different ones, and machines can share the locks.
+    machine = _BOOT_ID.read_text().strip()
+    has_waited = False
+    while True:
+        for gpu in gpus:
+            if locks.try_own_gpu(f"{machine}-{gpu.pci_bus_id.replace(':', '-')}") is not None:
+                return gpu
+        if not has_waited:
+            on_wait()
+            has_waited = True
+        time.sleep(_POLL_SECONDS)

@@ -9,7 +9,7 @@ from trtcache.record import Progress
 from trtcache.support.checksums import FileDigest
 from trtcache.support.hashing_writer import HashingWriter
 from trtcache_service.build.info.layer_log import HEADINGS
-from trtcache_service.build.log import BuildLog
+from trtcache_service.build.process.log import BuildLog
 
 _MEMORY_FIGURE = re.compile(r"(?:Total|Max) ([A-Za-z ]+) Memory: (\d+)")
 

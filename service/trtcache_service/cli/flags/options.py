@@ -2,35 +2,13 @@
 
 import re
 import shlex
-from pathlib import Path
 from typing import Any
 
 from trtcache.errors import InvalidOptionsError
 from trtcache.io_formats import EVERY_TENSOR
-from trtcache.options import Options
-from trtcache.request import MAX_JSON_BYTES, load_json_object, validate
+from trtcache.request import load_json_object
 
 _SHAPE = re.compile(r"-?[0-9]{1,19}(?:x-?[0-9]{1,19})*")
-
-
-def read_options(file: Path | None, flags: dict[str, Any]) -> Options:
-    """`flags` is by dotted option name; None stands for a flag that was not given."""
-    options: dict[str, Any] = {}
-    if file is not None:
-        what = f"The options file {str(file)!r:.200}"
-        try:
-            with file.open("rb") as opened:
-                data = opened.read(MAX_JSON_BYTES + 1)
-        except OSError as error:
-            raise InvalidOptionsError(f"{what} cannot be read: {error.strerror}. Give a JSON file's path.") from None
-        options = validate(Options, load_json_object(data, what)).model_dump(exclude_unset=True)
-    for name, value in flags.items():
-        section, _, field = name.rpartition(".")
-        if name == "labels":
-            options[name] = options.get(name, {}) | value
-        elif value is not None:
-            (options.setdefault(section, {}) if section else options)[field] = value
-    return validate(Options, options)
 
 
 def calibration_flags(

@@ -11,13 +11,13 @@ from typer import Option
 from trtcache.capabilities import BACKENDS
 from trtcache.errors import ProfileRequiredError
 from trtcache.options import BuilderOptions, Options
+from trtcache.request import read_options
 from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.options import (
     calibration_flags,
     parse_formats,
     parse_labels,
     parse_profiles,
-    read_options,
     shape_flags,
 )
 

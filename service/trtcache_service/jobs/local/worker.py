@@ -14,8 +14,8 @@ from trtcache.record import Failure
 from trtcache.store.durable import disk_error
 from trtcache.store.jobs import Job
 from trtcache.store.store import Store
-from trtcache_service.build.log import BuildLog
 from trtcache_service.build.outcome import Fallback, Result
+from trtcache_service.build.process.log import BuildLog
 from trtcache_service.settings import Settings
 
 
@@ -61,8 +61,8 @@ def _run(
     results: Connection,
 ) -> Result:
     # Heavy, and the server imports this module too.
-    from trtcache_service.build.context import BuildContext
     from trtcache_service.build.pipeline import run_job
+    from trtcache_service.build.steps.context import BuildContext
 
     def set_fallback(error: TrtcacheError | None) -> None:
         results.send(Fallback(Failure.of(error) if error else None))

@@ -11,7 +11,7 @@ from tests.cache.keys.machines import L4, classic
 from trtcache.store.layout import Layout
 from trtcache.store.locks import Locks
 from trtcache.store.timing import TimingCache
-from trtcache_service.build.gpu.turns import take_gpu
+from trtcache_service.build.tensorrt.backend import take_gpu
 
 TARGET = classic().own()
 

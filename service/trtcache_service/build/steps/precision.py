@@ -15,7 +15,7 @@ from trtcache_calibration.lowering.lower import Lowering, lower
 from trtcache_calibration.lowering.selection import match_table
 from trtcache_calibration.quantize.prequantized import read_scales
 from trtcache_calibration.tables.text import format_table, parse_table
-from trtcache_service.build.context import BuildContext
+from trtcache_service.build.steps.context import BuildContext
 from trtcache_service.build.tensorrt.calibrator import calibrate_natively
 
 # A model with its own Q/DQ nodes goes through unchanged, so that its record tells of its layers and its accuracy.

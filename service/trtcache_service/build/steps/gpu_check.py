@@ -17,16 +17,16 @@ from trtcache_calibration.data.batching import Feed
 from trtcache_calibration.data.datasets import Dataset
 from trtcache_calibration.graph.constants import first_random_node
 from trtcache_calibration.graph.runtime import Session
-from trtcache_service.build.gpu.engine import LoadedEngine
-from trtcache_service.build.log import BuildLog
 from trtcache_service.build.model.load import LoadedModel
+from trtcache_service.build.process.log import BuildLog
+from trtcache_service.build.tensorrt.loaded_engine import LoadedEngine
 
 _WARM_UP_RUNS = 2
 _TIMED_RUNS = (3, 50)  # at least, and at most
 _TIMED_MILLISECONDS = 500
 
 
-class Trial:
+class GpuCheck:
     def __init__(
         self, engine: LoadedEngine, spec: BuildSpec, original: LoadedModel, weights_dir: Path, log: BuildLog
     ) -> None:

@@ -3,7 +3,7 @@ import sys
 
 _SCRIPT = """
 import resource
-from trtcache_service.build.process.heap import prepare_heap
+from trtcache_service.build.process.memory import prepare_heap
 
 assert prepare_heap(1 << 20) is None
 thread = prepare_heap(32 << 20)

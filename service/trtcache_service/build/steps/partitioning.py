@@ -12,13 +12,13 @@ from trtcache.store.layout import part_name
 from trtcache.store.manifest import StoredPart
 from trtcache.support.checksums import FileDigest
 from trtcache.target import options_selecting
-from trtcache_service.build.context import BuildContext
 from trtcache_service.build.outcome import AlreadyStored, PartitionResult
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.build_check import CheckOptions
 from trtcache_service.build.partition.part_requests import PartRequest, UnsplitModel, part_requests
 from trtcache_service.build.partition.split import SavedPart, split
 from trtcache_service.build.partition.support import SupportChecker
+from trtcache_service.build.steps.context import BuildContext
 
 _DATA_ROLES = ("calibration_data", "validation_data", "calibration_table")
 

@@ -17,10 +17,10 @@ from trtcache_calibration.graph import runtime
 from trtcache_calibration.graph.fold import fold_constants
 from trtcache_service.build.host.survey import survey
 from trtcache_service.build.host.targets import available_targets
-from trtcache_service.build.log import BuildLog
 from trtcache_service.build.model.feeds import open_feed
 from trtcache_service.build.model.load import load_job
 from trtcache_service.build.plugins.loading import LoadedPlugins, load_plugins
+from trtcache_service.build.process.log import BuildLog
 from trtcache_service.build.tensorrt.backend import Backend
 from trtcache_service.build.tensorrt.trial_process import TrialSetup
 from trtcache_service.build.tensorrt.trials import Trials
