@@ -1,4 +1,4 @@
-"""What a TensorRT engine is called and where it lives, and the client of a service that has it."""
+"""The keys and the store of a TensorRT engine cache, and the client of its service."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Client", "Options", "Progress", "Record", "Submission", "Transfer", "TrtcacheError"]
 
-# Loaded on first use: every command imports this package, and most need neither httpx nor pydantic at once.
+# These load on first use, because every command imports this package and many need neither httpx nor pydantic.
 _MODULES = {
     "Client": "client.client",
     "Options": "options",

@@ -1,4 +1,4 @@
-"""Aliases: movable names for one engine for each target, and the choice among those for a node."""
+"""Aliases, which are movable names that point to one engine per target, and choosing the engine for a machine."""
 
 import re
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,99}(:[a-z0-9][a-z0-9._-]{0,99})?")
 
 
 def alias_name(text: str) -> str:
-    """Callers' text becomes a path only through here."""
+    """Check and normalise an alias's name. The name becomes part of a path, so every caller must use this."""
     if not _NAME.fullmatch(name := text.strip().lower()):
         raise InvalidOptionsError(
             f"{text!r:.250} cannot name an alias. Write NAME or NAME:TAG, each of up to 100 letters, digits and . _ -, "
@@ -41,12 +41,16 @@ class AliasedEngine(BaseModel):
     key: str
     target: Target
     version_compatible: bool = False
-    min_compute_capability: str | None = Field(None, description="Null where the engine's types set no limit.")
-    embeds_plugins: bool = Field(False, description="It holds a library for its own operating system.")
+    min_compute_capability: str | None = Field(
+        None, description="The lowest compute capability that has the engine's number types. Null if any will do."
+    )
+    embeds_plugins: bool = Field(
+        False, description="The engine holds plugin libraries, so it loads only on the platform that it was built on."
+    )
 
     @property
     def default_capabilities(self) -> list[str]:
-        """The oldest GPU of each kind that the engine loads on if its target names none."""
+        """The compute capabilities that the engine loads on if its target names none."""
         return [it for it in DEFAULT_CAPABILITIES if is_new_enough(it, self.min_compute_capability)]
 
     def describe(self) -> str:
@@ -61,10 +65,16 @@ class AliasedEngine(BaseModel):
 
 
 class Revision(BaseModel):
-    revision: int = Field(description="Counts from 1, and is never used twice under a name. It is the ETag.")
+    revision: int = Field(
+        description="The revision's number. It counts from 1, is never reused for a name, and serves as the ETag."
+    )
     engines: list[AliasedEngine] = Field(description="Empty where the alias was deleted, or this revision is damaged.")
     updated_at: datetime
-    damaged: bool = Field(False, description="Its engines are not known.", exclude_if=lambda value: not value)
+    damaged: bool = Field(
+        False,
+        description="The revision's file is damaged, so its engines are not known.",
+        exclude_if=lambda value: not value,
+    )
 
     @property
     def keys(self) -> list[str]:
@@ -81,10 +91,12 @@ class Aliases(BaseModel):
 
 
 class Node(Section):
-    """What a machine has. A field may be left out if only one engine fits without it."""
+    """The machine that will load an engine. A field may be left out if only one engine fits without it."""
 
     backend: Annotated[str | None, AnyCase] = None
-    version: str | None = Field(None, pattern=r"^[0-9]{1,6}(\.[0-9]{1,6}){0,3}$", description="Or its first numbers.")
+    version: str | None = Field(
+        None, pattern=r"^[0-9]{1,6}(\.[0-9]{1,6}){0,3}$", description="The TensorRT version, in full or as a prefix."
+    )
     platform: Annotated[str | None, BeforeValidator(parse_platform)] = None
     compute_capability: Annotated[str | None, BeforeValidator(lambda it: it and parse_capability(it))] = None
     gpu: str | None = None
@@ -94,7 +106,7 @@ class Node(Section):
     @field_validator("*", mode="before")
     @classmethod
     def _not_blank(cls, value: object) -> object:
-        """More likely an unset variable than a wish, and it would turn that field's check off."""
+        """Refuse an empty value. It usually comes from an unset shell variable, and would turn a check off."""
         if isinstance(value, str) and not value.strip():
             raise ValueError("it is empty; give a value, or leave it out")
         return value
@@ -105,7 +117,7 @@ class Node(Section):
 
 
 def choose_engine(name: str, engines: Sequence[AliasedEngine], node: Node) -> AliasedEngine:
-    """Of those that load on the node, the one made most closely for it."""
+    """Choose, among the engines that load on the node, the engine whose target matches it most closely."""
     fitting = [engine for engine in engines if _software_fits(engine, node) and _hardware_fits(engine, node)]
     certain = [engine for engine in fitting if _hardware_is_known(engine.target, node)]
     is_one_software = len({(it.target.backend, node.platform or it.target.platform) for it in fitting}) == 1 and (
@@ -114,8 +126,8 @@ def choose_engine(name: str, engines: Sequence[AliasedEngine], node: Node) -> Al
     if len(fitting) == 1:
         return fitting[0]
     if certain and is_one_software:
-        best, *others = sorted(certain, key=lambda engine: _looseness(engine, node))
-        if not others or _looseness(best, node) < _looseness(others[0], node):
+        best, *others = sorted(certain, key=lambda engine: _specificity_order(engine, node))
+        if not others or _specificity_order(best, node) < _specificity_order(others[0], node):
             return best
     fault, remedy = "No engine of", "Build one for this node, and add it to the alias."
     if fitting:
@@ -161,8 +173,8 @@ def _hardware_is_known(target: Target, node: Node) -> bool:
     return bool(node.gpu if target.gpu else node.compute_capability)
 
 
-def _looseness(engine: AliasedEngine, node: Node) -> tuple[object, ...]:
-    """Sorts the engine that was made most closely for the node first."""
+def _specificity_order(engine: AliasedEngine, node: Node) -> tuple[object, ...]:
+    """A sort key that puts the engine whose target matches the node most closely first."""
     target = engine.target
     newest_first = tuple(-number for number in numbers(target.version))
     gpu_kinds = len(target.compute_capability) or 100 + len(engine.default_capabilities)

@@ -1,4 +1,4 @@
-"""How two keys differ, in the words of the request: why one engine was no hit for the other."""
+"""The public types that say why a request missed the cache, and how two engines differ."""
 
 from typing import Any
 
@@ -36,19 +36,19 @@ class Difference(BaseModel):
 
 class Miss(BaseModel):
     nearest: str | None = Field(description="The key of the most similar entry. Null if none is of a similar model.")
-    changed: list[str] = Field(description="The `what` of each difference.")
+    changed: list[str] = Field(description="The names of the things that differ.")
     differences: list[Difference] = []
     summary: str = ""
 
 
 class LayerChange(BaseModel):
     name: str = Field(description="One of the model's own ONNX nodes.")
-    was: str | None = Field(description="The precision that it runs in. Null where the engine does not have it.")
+    was: str | None = Field(description="The node's precision in the first engine. Null if that engine lacks the node.")
     now: str | None
 
 
 class Diff(BaseModel):
-    """Each pair has the first engine's value, then the other's."""
+    """A comparison of two engines. Each pair holds the first engine's value and then the second's."""
 
     keys: tuple[str, str]
     changed: list[str]
@@ -56,4 +56,4 @@ class Diff(BaseModel):
     sizes: tuple[int, int]
     layer_counts: tuple[int, int]
     layers_by_precision: tuple[dict[str, int], dict[str, int]]
-    layers: list[LayerChange] = Field(description="Those that differ.")
+    layers: list[LayerChange] = Field(description="The nodes whose precision differs.")

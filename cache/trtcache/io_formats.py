@@ -19,7 +19,7 @@ _CASTABLE = ({"float32", "float16", "bfloat16"}, {"int32", "int64"})
 
 
 class IoFormat(NamedTuple):
-    dtype: str | None  # None: as in the model
+    dtype: str | None  # None keeps the model's type.
     layout: str
 
     @classmethod
@@ -39,7 +39,7 @@ class IoFormat(NamedTuple):
 
 
 def resolve_formats(given: Mapping[str, str], dtypes: Mapping[str, str | None], option: str) -> dict[str, IoFormat]:
-    """The formats that change something, by tensor. `dtypes` has NumPy's name for the type of each, where known."""
+    """Return the formats that differ from the model's own, by tensor name. `dtypes` has each tensor's NumPy type."""
     if unknown := given.keys() - dtypes.keys() - {EVERY_TENSOR}:
         raise _unknown_tensor(option, min(unknown), list(dtypes))
     resolved = {}

@@ -198,7 +198,7 @@ _REFIT_REMARK = "TensorRT-RTX needs a GPU that the engine runs on for this, and 
 class BuilderOptions(Section):
     """Settings of TensorRT's builder."""
 
-    # A new bool or int field needs no other code: it gets its place in the key and its command-line flag by itself.
+    # A new bool or int option is one field here. Its mark, its type and its description supply all other layers.
     optimization_level: Annotated[
         int, TensorRtSetting(attribute="builder_optimization_level", trtexec=("--builderOptimizationLevel",))
     ] = Field(3, ge=0, le=5, description="From 0 to 5. At a higher level TensorRT searches longer for fast kernels.")

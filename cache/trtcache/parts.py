@@ -1,4 +1,4 @@
-"""What callers are told about a model that TensorRT supports only in part."""
+"""The public types that describe a model which TensorRT supports only in part."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from trtcache.options import Profile
 
 
 class Tensor(BaseModel):
-    name: str = Field(description="The same in the whole model, and in every part that gives or takes it.")
+    name: str = Field(description="The tensor's name, which is the same in the whole model and in every part.")
     dtype: str = Field(description="NumPy's name, or `string`, `sequence`, `map`, `optional` or `unknown`.")
     shape: list[Dim] | None = Field(description="A dynamic axis is a name or null. Null where the rank is unknown.")
 
@@ -18,24 +18,26 @@ class NodeFault(BaseModel):
     operator: str
     node: str
     reason: str
-    within: str | None = Field(None, description="The node whose subgraph holds this one.")
+    within: str | None = Field(
+        None, description="For a node in a subgraph: the node, such as an If, that owns the subgraph."
+    )
 
 
 class Group(BaseModel):
-    """Nodes that TensorRT parses when they are cut out together."""
+    """A set of nodes that TensorRT can parse as a model of its own."""
 
     nodes: list[str] = Field(description="Constants, shape arithmetic and Q/DQ nodes can be in several groups.")
-    node_count: int = Field(description="Without those that can be in several.")
+    node_count: int = Field(description="The number of nodes, not counting nodes that can be in several groups.")
     inputs: list[Tensor]
     outputs: list[Tensor]
 
 
 class Analysis(BaseModel):
     supported: bool = Field(description="Whether TensorRT parses the whole model.")
-    node_count: int = Field(description="In subgraphs too.")
+    node_count: int = Field(description="The number of nodes in the model, subgraphs included.")
     unsupported: list[NodeFault]
-    stranded: list[NodeFault] = Field(description="Nodes with no fault of their own that no group can take.")
-    groups: list[Group] = Field(description="In the order in which they run.")
+    stranded: list[NodeFault] = Field(description="Nodes that are supported, but cannot be placed in any group.")
+    groups: list[Group] = Field(description="The groups of supported nodes, in the order in which they run.")
     warnings: list[str] = []
 
 
@@ -45,7 +47,11 @@ class Part(Group):
     index: int
     kind: Literal["engine", "onnx"]
     reasons: list[NodeFault] = Field([], description="Why the nodes of an `onnx` part are in no engine.")
-    profiles: list[Profile] = Field([], description="Of an engine: one for each of the whole model's.")
-    precision: str | None = Field(None, description="Of an engine. Not the request's where there is nothing to lower.")
-    key: str | None = Field(None, description="Of an engine, which has a record of its own.")
+    profiles: list[Profile] = Field(
+        [], description="An engine part's profiles, one for each profile of the whole model."
+    )
+    precision: str | None = Field(
+        None, description="An engine part's precision. It differs from the request's if no layer can be converted."
+    )
+    key: str | None = Field(None, description="An engine part's key. The engine has a record of its own.")
     links: dict[str, str] = {}

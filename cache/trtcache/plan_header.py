@@ -1,4 +1,4 @@
-"""What the first bytes of a TensorRT plan say, with no TensorRT."""
+"""Reading the backend and the version from the header of an engine file, without TensorRT."""
 
 import os
 import struct
@@ -15,7 +15,9 @@ _HEADER = struct.Struct("<4s12xQ4B")  # magic; size; major, minor, patch and bui
 
 class PlanHeader(BaseModel):
     backend: str
-    version: str | None = Field(description="Null before TensorRT 10, whose header is another.")
+    version: str | None = Field(
+        description="The TensorRT version. Null before TensorRT 10, which had a different header."
+    )
     offset: int = Field(description="Where the plan starts in the file.")
     warnings: list[str] = []
 

@@ -1,6 +1,6 @@
 """The recipe that turns an image into a model's input.
 
-It goes into cache keys, so every spelling of a value is brought to one, and the defaults are frozen.
+The recipe is part of cache keys, so each value is normalised to one spelling, and the defaults must never change.
 """
 
 import re
@@ -105,7 +105,9 @@ class Preprocess(Section):
         None, description='Multiplies the values of 0 to 255: usually `"1/255"` or 1. Required for a float input.'
     )
     mean: Annotated[_Numbers, _PerChannel] = Field(0.0, description="Subtracted after scaling. One number or three.")
-    std: Annotated[_Numbers, _PerChannel] = Field(1.0, description="Divides the result. One number or three.")
+    std: Annotated[_Numbers, _PerChannel] = Field(
+        1.0, description="The divisor, applied after subtracting `mean`. One number or three."
+    )
 
     def __bool__(self) -> bool:
         """Whether a recipe was given."""

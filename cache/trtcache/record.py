@@ -1,4 +1,4 @@
-"""What callers are told about an engine."""
+"""The public types that describe an engine, its build job and the cache's statistics."""
 
 from datetime import datetime
 from typing import Any, Literal, Self
@@ -16,7 +16,7 @@ ACTIVE: tuple[Status, ...] = ("queued", "building")
 
 
 class Failure(BaseModel):
-    """Further members give particulars, such as `missing` or `nodes`."""
+    """An error as data. Extra fields give details, such as `missing` or `nodes`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -37,32 +37,38 @@ class Failure(BaseModel):
 class Progress(BaseModel):
     step: Literal["load", "fold", "analyse", "calibrate", "lower", "check", "repair", "parse", "build", "publish"]
     phase: str | None = Field(None, description="Within `build`, the phase that TensorRT reports.")
-    fraction: float = Field(0, ge=0, le=1, description="Of this step.")
+    fraction: float = Field(0, ge=0, le=1, description="How much of this step is done, from 0 to 1.")
 
 
 class EngineFile(BaseModel):
     size: int
     sha256: str
-    kept: bool = Field(description="False: it can be downloaded for ten minutes after the build, and no longer.")
+    kept: bool = Field(
+        description="Whether the cache keeps the engine. If not, it can be downloaded for ten minutes after the build."
+    )
 
 
 class CalibrationUse(BaseModel):
     key: str
-    cached: bool = Field(description="The table was there already.")
+    cached: bool = Field(description="The calibration table was already in the cache.")
     method: str = Field(description="`qdq` for scales read from the model, and `supplied` for a table's.")
     samples: int | None
-    tensors: int = Field(description="How many tensors the table has. Of a supplied one, how many it matched.")
+    tensors: int = Field(
+        description="The number of tensors in the table. For a supplied table, the number that matched the model."
+    )
     table_entries: int | None = Field(None, description="How many entries the supplied table had.")
 
 
 class JobRecord(BaseModel):
     key: str
     status: Status
-    cached: bool = Field(False, description="This request found it already made.")
+    cached: bool = Field(False, description="The result was already in the cache when this request came.")
     graph_hash: str
     key_parts: dict[str, Any] = Field(description="Everything that the key covers.")
     progress: Progress | None = None
-    created_at: datetime | None = Field(None, description="When it was published; until then, accepted.")
+    created_at: datetime | None = Field(
+        None, description="When the result was stored. Until then, when the job was accepted."
+    )
     warnings: list[str] = []
     error: Failure | None = None
     links: dict[str, str] = {}
@@ -85,18 +91,24 @@ class CalibrationRecord(JobRecord):
 
 
 class Record(JobRecord):
-    precision: str = Field(description="As requested. For a model that came quantized: int8, fp8, int4 or fp4.")
+    precision: str = Field(
+        description="The requested precision. For a model that came quantized, its own: int8, fp8, int4 or fp4."
+    )
     target: Target
     min_compute_capability: str | None = Field(
-        None, description="The oldest GPU that has the engine's number types. Null where they set no limit."
+        None, description="The lowest compute capability that has the engine's number types. Null if any will do."
     )
     engine: EngineFile | None = None
     calibration: CalibrationUse | None = None
-    accuracy: Accuracy | None = Field(None, description="Null where nothing was lowered, and no GPU ran the engine.")
-    miss: Miss | None = Field(None, description="Why it had to be built. Null in the answer to a hit.")
-    parts: list[Part] | None = Field(None, description="Of a partitioned model, which has no `engine` of its own.")
+    accuracy: Accuracy | None = Field(
+        None, description="Null if the model was not converted to a lower precision and no GPU ran the engine."
+    )
+    miss: Miss | None = Field(None, description="Why the request missed the cache. Null in the answer to a hit.")
+    parts: list[Part] | None = Field(
+        None, description="The parts of a partitioned model, which has no `engine` of its own."
+    )
     labels: dict[str, str] = {}
-    pinned: bool = Field(False, description="It is kept from eviction.")
+    pinned: bool = Field(False, description="A pinned engine is never evicted.")
     build_seconds: float | None = None
 
     @property
@@ -116,11 +128,11 @@ class Use(BaseModel):
 
 
 class Stats(BaseModel):
-    """Of the cache directory, whichever processes used it. The counts start again when the index is rebuilt."""
+    """Totals for the cache directory, over all processes that use it. Counts restart if the index is rebuilt."""
 
     size: int = Field(description="Bytes that count towards `max_size`.")
     max_size: int
-    reserved: int = Field(description="Bytes set aside for uploads that are on their way.")
+    reserved: int = Field(description="Bytes set aside for uploads in progress.")
     stored: dict[str, Use] = Field(description="By kind: engines, calibration, statistics, models, blobs and damaged.")
     pinned: int
     queued: int
@@ -133,4 +145,4 @@ class Stats(BaseModel):
     evictions: int
     damaged: int = Field(0, description="How often a damaged file was found.")
     build_seconds: float
-    seconds_saved: float = Field(description="For each hit, the time that its engine took to build.")
+    seconds_saved: float = Field(description="The sum, over all hits, of the time that the engine took to build.")

@@ -31,13 +31,19 @@ Digest = Annotated[str, AfterValidator(normalise_digest), Field(description="`sh
 
 
 class BuildRequest(Section):
-    """Files are named by digest; `PUT /blobs/{digest}` uploads them."""
+    """A request for an engine. Its files are uploaded first, and named here by their digests."""
 
     model: Digest
-    external_data: dict[str, Digest] = Field({}, description="By location in the model, or its unique base name.")
+    external_data: dict[str, Digest] = Field(
+        {}, description="The model's weight files, by their location in the model or by a unique base name."
+    )
     calibration_data: Digest | None = None
-    validation_data: Digest | None = Field(None, description="Accuracy is checked on it, if it is given.")
-    calibration_table: Digest | None = Field(None, description="Scales for int8, in place of calibration.")
+    validation_data: Digest | None = Field(
+        None, description="Samples on which accuracy is checked, in place of the calibration data."
+    )
+    calibration_table: Digest | None = Field(
+        None, description="A table of scales for quantization, in place of calibration data."
+    )
     options: Options = Options()
 
     def digests(self) -> list[str]:
@@ -45,7 +51,10 @@ class BuildRequest(Section):
         return list(dict.fromkeys(filter(None, [self.model, *self.external_data.values(), *data])))
 
     def selectors(self) -> tuple[str | None, list[str]]:
-        """The table and the node patterns, where they have an effect. Both name things inside the model."""
+        """The calibration table and the `keep_float` patterns, each only if it applies to the precision.
+
+        They name tensors and nodes, so they must be matched against the model.
+        """
         options = self.options
         table = self.calibration_table if PRECISIONS[options.precision].needs_calibration else None
         return table, [] if options.precision == "fp32" else sorted(set(options.keep_float))
@@ -57,11 +66,11 @@ def check_json_size(size: int, what: str) -> None:
 
 
 def load_json_object(data: bytes, what: str) -> dict[str, Any]:
-    """Takes UTF-8, 16 and 32, with or without a BOM."""
+    """Parse a JSON object in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
     check_json_size(len(data), what)
     try:
         text = decode_text(data)
-        if not text.strip():  # more likely a step that failed than a wish for the defaults
+        if not text.strip():  # An empty file usually comes from a script that failed.
             raise InvalidOptionsError(f"{what} is empty. Write a JSON object in it.")
         value = json.loads(text, object_pairs_hook=_without_duplicates)
     except (ValueError, RecursionError) as error:
@@ -90,7 +99,7 @@ def validate(kind: type[_Parsed], data: dict[str, Any]) -> _Parsed:
             "The request holds text that is not Unicode, or is nested too deeply. Send plain UTF-8."
         ) from None
     except ValidationError as error:
-        # A bare list in a profile stands for three, so one fault in it is reported several times.
+        # A bare shape in a profile is expanded to min and max, so one fault in it is reported several times.
         faults = dict.fromkeys(_explain(kind, details) for details in error.errors())
         raise InvalidOptionsError(listed(faults, " ")) from None
 
@@ -124,7 +133,10 @@ def _explain(kind: type[BaseModel], error: ErrorDetails) -> str:
 
 
 def _nearest(kind: type[BaseModel], location: tuple[int | str, ...]) -> str:
-    """A close name from any section, as a field may be in the wrong one; else the closest in its own."""
+    """Suggest a field for an unknown name.
+
+    A close match in any section wins, as the caller may have used the wrong section.
+    """
     *section, name = map(str, location)
     in_profile = "profiles" in section
     known = _field_paths(ShapeRange if in_profile else kind)

@@ -22,7 +22,7 @@ class NotInKey:
 
 @dataclass(frozen=True)
 class KeyedAs:
-    """Marks an option that keys.py first resolves against the model or the machine, and names its part of the key."""
+    """Marks an option that keys/resolve.py resolves against the model or the machine. `part` is its key part."""
 
     part: str
 
@@ -43,7 +43,7 @@ class Section(BaseModel):
         return folded
 
     def keyed_as_written(self) -> dict[str, Any]:
-        """The fields that have no mark and differ from their defaults, in nested sections too."""
+        """The fields that are marked neither NotInKey nor KeyedAs and differ from their defaults, nested ones too."""
         found: dict[str, Any] = {}
         for name, field in type(self).model_fields.items():
             if any(isinstance(mark, NotInKey | KeyedAs) for mark in field.metadata):

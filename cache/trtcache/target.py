@@ -1,4 +1,4 @@
-"""What an engine loads in, what a machine can build for, and which of that a request means."""
+"""Targets: where an engine loads, what a machine can build for, and which target a request means."""
 
 import re
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _BRANDS = {"nvidia", "geforce", "tesla"}
 
 
 def _optional(description: str) -> Any:
-    """Absent from the JSON where it is not set, so that it is no part of a key to which it does not apply."""
+    """A field that is left out of the JSON when it is None, so that it stays out of keys to which it does not apply."""
     return Field(None, description=description, exclude_if=lambda value: value is None)
 
 
@@ -43,17 +43,23 @@ class Target(BaseModel):
 
     backend: str
     version: str
-    compute_capability: list[str] = Field(description="Empty: TensorRT-RTX's default set, or `ampere_plus`.")
+    compute_capability: list[str] = Field(
+        description="The GPUs' compute capabilities. Empty for TensorRT-RTX's default set, and with `ampere_plus`."
+    )
     platform: str
     gpu: str | None = _optional("Classic TensorRT: the GPU's model.")
-    sm_count: int | None = _optional("Classic TensorRT: the GPU's multiprocessors.")
+    sm_count: int | None = _optional("Classic TensorRT: the number of the GPU's streaming multiprocessors.")
     cuda: int | None = _optional("Classic TensorRT: the major version of CUDA that it was made for.")
-    hardware_compatibility: str | None = _optional("In place of `gpu`, `sm_count` and `cuda`.")
+    hardware_compatibility: str | None = _optional(
+        "The hardware compatibility level. If it is set, `gpu`, `sm_count` and `cuda` are absent."
+    )
 
 
 class AvailableTarget(Target):
-    compute_capability: list[str] = Field(description="Those that a request may choose from.")
-    devices: list[Gpu] = Field([], description="The GPUs that serve it.", exclude_if=lambda value: not value)
+    compute_capability: list[str] = Field(description="The compute capabilities that a request may choose from.")
+    devices: list[Gpu] = Field(
+        [], description="The GPUs that build for this target.", exclude_if=lambda value: not value
+    )
 
     def describe(self) -> str:
         hardware = f"compute capabilities {listed(self.compute_capability)}"
@@ -65,17 +71,17 @@ class AvailableTarget(Target):
         return supports(feature, self.backend, self.version, next(iter(self.devices), None))
 
     def own(self) -> Target:
-        """The target of what is made here with no wish for portability."""
+        """This machine's own target, with no hardware compatibility and no other platform."""
         return Target(**self.model_dump(exclude={"devices"}))
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A request's target, and what this machine has for it."""
+    """The target chosen for a request, and the available targets and GPUs that can build for it."""
 
     target: Target
-    sources: list[AvailableTarget]  # several only where hardware compatibility makes unlike GPUs give one target
-    gpus: list[Gpu]  # any of them may do the build; none where TensorRT-RTX has no GPU that the engine runs on
+    sources: list[AvailableTarget]  # There are several only if hardware compatibility joins unlike GPUs.
+    gpus: list[Gpu]  # Any of these may build. Empty if TensorRT-RTX has no GPU that can run the engine.
     number_types: Sequence[str] = ()
 
     @property
@@ -113,7 +119,7 @@ class Choice:
 
 
 def choose(available: Sequence[AvailableTarget], wanted: TargetOptions, number_types: Sequence[str] = ()) -> Choice:
-    """`number_types` do not change the target. They rule out the GPUs that could not load the engine."""
+    """Choose the target for a request. `number_types` only rule out GPUs that could not load the engine."""
     lacks = [_lacking(source, wanted) for source in available]
     sources = [source for source, lacking in zip(available, lacks, strict=True) if not lacking]
     if not sources:
@@ -161,13 +167,13 @@ def _lacking(source: AvailableTarget, wanted: TargetOptions) -> list[str]:
 
 
 def _other_platform(source: AvailableTarget, wanted: TargetOptions) -> str | None:
-    """The wanted platform, unless the source's ordinary engine loads there."""
+    """The requested platform if it needs a cross-platform build, and otherwise None."""
     is_covered = wanted.platform is None or loads_on_platform(source.backend, source.platform, wanted.platform)
     return None if is_covered else wanted.platform
 
 
 def gpu_model(gpu: str) -> str:
-    """The whole model counts, as an RTX 4070 is not an RTX 4070 Ti. Brands, case and punctuation do not."""
+    """Normalise a GPU's name by dropping brands, case and punctuation. An RTX 4070 stays distinct from a 4070 Ti."""
     return "".join(word for word in re.split(r"[\W_]+", gpu.lower()) if word not in _BRANDS)
 
 

@@ -1,4 +1,4 @@
-"""What callers are told about a check or a cleaning of the cache."""
+"""The public types that report on verifying and pruning the cache."""
 
 from pydantic import BaseModel, Field
 
@@ -23,5 +23,5 @@ class Removed(BaseModel):
 
 class Pruning(BaseModel):
     dry_run: bool
-    bytes: int = Field(description="That were freed, or would be.")
+    bytes: int = Field(description="The bytes that were freed, or that would be freed in a dry run.")
     removed: list[Removed]

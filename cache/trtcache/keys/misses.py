@@ -14,7 +14,7 @@ _RESOLVED_OPTIONS = ("precision", "profiles", "builder", "embed_plugins", "fold_
 
 
 def differences(old: BuildSpec, new: BuildSpec) -> list[Difference]:
-    """Empty exactly if the keys are equal."""
+    """List what differs between two specs. The list is empty exactly if their keys are equal."""
     if old.key == new.key:
         return []
     found = []
@@ -22,7 +22,7 @@ def differences(old: BuildSpec, new: BuildSpec) -> list[Difference]:
         same_structure = old.structure is not None and old.structure == new.structure
         found.append(Difference(what="weights" if same_structure else "graph", was=old.graph_hash, now=new.graph_hash))
     before, after = dict(_facts(old)), dict(_facts(new))
-    # An option that only one of the two precisions has is not named beside the precision.
+    # If the precisions differ, an option that applies to only one of them is not listed as a second difference.
     names = before.keys() & after.keys() if old.precision != new.precision else before.keys() | after.keys()
     for name in (name for name in before | after if name in names and before.get(name) != after.get(name)):
         was, now = map(_kept_nodes, (old, new)) if name == "keep_float" else (before.get(name), after.get(name))
@@ -33,7 +33,7 @@ def differences(old: BuildSpec, new: BuildSpec) -> list[Difference]:
 
 
 def explain_miss(spec: BuildSpec, others: Iterable[BuildSpec]) -> Miss:
-    """`others` are entries of the same or a similar model, the newest first."""
+    """Compare the spec with the nearest of `others`: stored specs of the same or a similar model, newest first."""
     compared = [(other, differences(other, spec)) for other in others if other.key != spec.key]
     if not compared:
         return Miss(nearest=None, changed=["graph"], summary="The cache has no engine of this model or a similar one.")
@@ -47,7 +47,7 @@ def explain_miss(spec: BuildSpec, others: Iterable[BuildSpec]) -> Miss:
 
 
 def _distance(spec: BuildSpec, other: BuildSpec, found: list[Difference]) -> float:
-    """Another precision also counts as a difference in each option that only one of the two has."""
+    """Weigh the differences. A change of precision also counts each option that applies to only one precision."""
     unshared = dict(_facts(spec)).keys() ^ dict(_facts(other)).keys() if spec.precision != other.precision else ()
     return len(unshared) + sum({"graph": 100, "weights": 1.5}.get(it.what, 1) for it in found)
 
@@ -73,7 +73,7 @@ def _facts(spec: BuildSpec) -> Iterator[tuple[str, Any]]:
     yield "partition", spec.min_part_nodes is not None
     yield "partition_min_nodes", spec.min_part_nodes or DEFAULT_MIN_NODES
     yield from _precision_facts(spec)
-    for name, value in parts["options"].items():  # those that are in the key as they were written
+    for name, value in parts["options"].items():  # options that are in the key exactly as the caller wrote them
         if name not in _RESOLVED_OPTIONS:
             yield from ((f"{name}.{it}", value[it]) for it in value) if isinstance(value, dict) else [(name, value)]
 

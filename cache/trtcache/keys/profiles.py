@@ -32,7 +32,7 @@ def normalise_profiles(profiles: Sequence[Profile], inputs: Sequence[InputSpec])
 
 
 def require_ranges(profile: Profile, inputs: Sequence[InputSpec], where: str | None) -> None:
-    """Refuse a profile that leaves out a dynamic input or a shape input, and show one that does not."""
+    """Refuse a profile that lacks a dynamic input or a shape tensor. The error shows a complete profile."""
     missing = [spec for spec in inputs if (spec.is_dynamic or spec.sets_a_shape) and spec.name not in profile]
     if not missing:
         return
@@ -69,7 +69,7 @@ def check_shape_range(spec: InputSpec, given: ShapeRange, where: str) -> None:
 
 
 def _element_bits(spec: InputSpec) -> int:
-    """From the type's name, such as float16 or float8_e4m3fn, so that a hit need not load NumPy."""
+    """Read the width from the type's name, such as float16, so that a cache hit need not import NumPy."""
     return int(bits[0]) if (bits := re.search(r"\d+", spec.dtype)) else 8
 
 
@@ -85,7 +85,7 @@ def _has_effect(spec: InputSpec, given: ShapeRange, where: str) -> bool:
     if spec.sets_a_shape and not spec.is_dynamic:
         check_value_range(spec, given, where)
         return True
-    # Only TensorRT can tell for sure whether these numbers are values, so they count.
+    # Only TensorRT can tell whether this input is a shape tensor, so its range stays in the key.
     if spec.dtype in ("int32", "int64") and len(given.min) == _volume(spec) <= _MAX_SHAPE_VALUES:
         return True
     check_shape_range(spec, given, where)
@@ -104,7 +104,7 @@ def _check_equal_symbols(profile: Profile, specs: dict[str, InputSpec], where: s
             if not isinstance(dim, str):
                 continue
             other, other_axis, other_size = first.setdefault(dim, (name, axis, size))
-            # Within one input TensorRT does not compare them, and some exporters call every dynamic axis "?".
+            # TensorRT does not compare axes within one input, and some exporters name every dynamic axis "?".
             if other != name and other_size != size and _only_once(dim, specs[name], specs[other]):
                 raise InvalidOptionsError(
                     f"The model calls axis {other_axis} of {other!r} and axis {axis} of {name!r} both {dim!r}, so "

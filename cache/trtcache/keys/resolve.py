@@ -1,4 +1,4 @@
-"""Keys: what a request comes down to, and the name for that.
+"""Resolving a request against its model and the available targets, into a build spec and its key.
 
 Key parts are a released format. Anything that has no effect, or equals its default, stays out of them.
 """
@@ -30,7 +30,7 @@ from trtcache.request import BuildRequest
 from trtcache.support.checksums import canonical_json
 from trtcache.target import AvailableTarget, Choice, choose
 
-# Raise one when its step gives another result for the same input. Each counts only where its step runs.
+# Raise a version when its step gives a different result for the same input. It is only in keys that use the step.
 CALIBRATION_VERSION = 1
 LOWERING_VERSION = 1
 FOLDING_VERSION = 1
@@ -86,21 +86,21 @@ def resolve_build(
         options["precision"] = lowering.precision
         parts["lowering"] = _lowering_parts(lowering, selection)
         if calibration and PRECISIONS[lowering.precision].needs_calibration:
-            # Without the inner names: they are in the table, but do not change the engine.
+            # Tensor names are in the table's key, but they do not change the engine.
             names = ("graph_hash", "tensor_names")
             parts["calibration"] = {name: part for name, part in calibration.key_parts.items() if name not in names}
 
     check = lowering.check if lowering else None
-    # A TensorRT-RTX engine has one key whether or not a GPU was there, so it reads no data for the GPU's sake.
+    # A backend that can build without a GPU must give the same key with one, so its GPU check reads no data.
     if not lowering and choice.can_load and BACKENDS[choice.target.backend].needs_gpu:
-        check = _feed("validation_data", request, model)
+        check = _data_spec("validation_data", request, model)
         if check:
             parts["accuracy"] = check.key_parts() | request.options.accuracy.model_dump(exclude_defaults=True)
 
     return BuildSpec(
         key=_key("engine", parts),
         key_parts=parts,
-        **_about(request, model, plugins),
+        **_common_fields(request, model, plugins),
         embeds_plugins=embeds_plugins,
         min_part_nodes=min_part_nodes,
         precision=precision,
@@ -123,14 +123,14 @@ def resolve_calibration(
     targets: Callable[[], Sequence[AvailableTarget]] = tuple,
     plugins: PluginDigests = _NO_PLUGINS,
 ) -> BuildSpec:
-    """A job that makes the table alone. Its key is the table's. `targets` is called only for native calibration."""
+    """The spec of a job that makes only a calibration table. `targets` is called only for native calibration."""
     calibration = _calibration_spec(
         request, model, selection, plugins, lambda: choose(targets(), request.options.target), "int8"
     )
     return BuildSpec(
         key=calibration.key,
         key_parts=calibration.key_parts,
-        **_about(request, model, plugins),
+        **_common_fields(request, model, plugins),
         precision="int8",
         target=None,
         calibration=calibration,
@@ -140,20 +140,20 @@ def resolve_calibration(
 def resolve_analysis(
     request: BuildRequest, model: ModelSummary, available: Sequence[AvailableTarget], plugins: PluginDigests
 ) -> BuildSpec:
-    """A job that asks TensorRT about each node."""
+    """The spec of a job that finds out which nodes TensorRT supports."""
     parts = _named_graph(request, model, _NO_PLUGINS) | {
         "version": ANALYSIS_VERSION,
         "node_names": model.node_names,
         "plugins": plugins.engine,
         "target": choose(available, request.options.target).target.model_dump(),
     }
-    about = _about(request, model, plugins)
+    common = _common_fields(request, model, plugins)
     return BuildSpec(
-        key=_key("analysis", parts), key_parts=parts, **about, precision="fp32", target=None, calibration=None
+        key=_key("analysis", parts), key_parts=parts, **common, precision="fp32", target=None, calibration=None
     )
 
 
-def _about(request: BuildRequest, model: ModelSummary, plugins: PluginDigests) -> dict[str, Any]:
+def _common_fields(request: BuildRequest, model: ModelSummary, plugins: PluginDigests) -> dict[str, Any]:
     inputs = [(it.name, it.dtype, it.shape and len(it.shape)) for it in model.inputs]
     return {
         "graph_hash": model.graph_hash,
@@ -177,7 +177,7 @@ def _requested_types(request: BuildRequest) -> list[str | None]:
 
 
 def _effective_builder_options(request: BuildRequest, model: ModelSummary, choice: Choice) -> BuilderOptions:
-    """Refuses what this TensorRT cannot honour, and drops what has no effect."""
+    """Refuse the options that this TensorRT lacks, and reset the options that have no effect to their defaults."""
     builder = request.options.builder
     choice.require(PRECISIONS[request.options.precision].requirement)
     for name, requirement in builder.requirements().items():
@@ -188,9 +188,10 @@ def _effective_builder_options(request: BuildRequest, model: ModelSummary, choic
             f"builder.dla_core is {builder.dla_core}, but {choice.gpus[0].name} has {cores} DLA cores, which count "
             "from 0. Leave the option out, or use a service on a Jetson AGX Orin."
         )
-    dtypes = {tensor.name: tensor.dtype for tensor in model.inputs}
+    dtypes = {it.name: it.dtype for it in model.inputs}
     inputs = resolve_formats(builder.input_formats, dtypes, "builder.input_formats")
-    # Only the worker knows the outputs. A plain one matters only as an exception from the format of all others.
+    # Only the worker knows the outputs, so their formats are keyed as written. A linear one matters only as an
+    # exception to `*`.
     outputs = builder.output_formats
     if outputs.get(EVERY_TENSOR, LINEAR) == LINEAR:
         outputs = {name: text for name, text in outputs.items() if text != LINEAR}
@@ -203,7 +204,10 @@ def _effective_builder_options(request: BuildRequest, model: ModelSummary, choic
 
 
 def _lowered_precision(request: BuildRequest, model: ModelSummary) -> str | None:
-    """What trtcache itself lowers the model to. A model's own Q/DQ nodes are INT8 already."""
+    """The precision that trtcache must convert the model to, if any.
+
+    A model with INT8 Q/DQ nodes is not quantized again.
+    """
     options = request.options
     if PRECISIONS[options.precision].is_quantized and model.has_int8_qdq:
         return None if options.remainder == "fp32" else options.remainder
@@ -226,7 +230,7 @@ def _calibration_spec(
         recipe = {"method": SCALES_FROM_MODEL}
     elif selection.table:
         recipe = {"method": SCALES_SUPPLIED, "scales": selection.table.scales}
-    elif feed := _feed("calibration_data", request, model):
+    elif feed := _data_spec("calibration_data", request, model):
         recipe = {"method": options.method} | feed.key_parts()
         if options.method == NATIVE:
             (chosen := choice()).require(Feature.NATIVE_CALIBRATION)
@@ -258,7 +262,7 @@ def _statistics_spec(feed: DataSpec, graph: dict[str, Any]) -> StatisticsSpec:
 
 
 def _named_graph(request: BuildRequest, model: ModelSummary, plugins: PluginDigests) -> dict[str, Any]:
-    """The graph as ONNX Runtime runs it."""
+    """The key parts that identify the graph, with its tensor names, as ONNX Runtime runs it for calibration."""
     parts = {"graph_hash": model.graph_hash, "tensor_names": model.tensor_names, "version": CALIBRATION_VERSION}
     if request.options.fold_constants:
         parts["fold_constants"] = FOLDING_VERSION
@@ -273,7 +277,10 @@ def _lowering_spec(
     if (precision := _lowered_precision(request, model)) is None:
         return None
     remainder = request.options.remainder if PRECISIONS[precision].is_quantized else "fp32"
-    calibration, validation = _feed("calibration_data", request, model), _feed("validation_data", request, model)
+    calibration, validation = (
+        _data_spec("calibration_data", request, model),
+        _data_spec("validation_data", request, model),
+    )
     seen = calibration or validation
     needs_ranges = PRECISIONS[precision].can_overflow or PRECISIONS[remainder].can_overflow
     return LoweringSpec(
@@ -299,7 +306,7 @@ def _lowering_parts(lowering: LoweringSpec, selection: Selection) -> dict[str, A
     return parts
 
 
-def _feed(
+def _data_spec(
     role: Literal["calibration_data", "validation_data"], request: BuildRequest, model: ModelSummary
 ) -> DataSpec | None:
     if (data := getattr(request, role)) is None:

@@ -1,4 +1,4 @@
-"""A request resolved against its model and this machine: all that is known before any work starts."""
+"""Build specs. A spec is a request resolved against its model and target, before any work starts."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,10 +19,10 @@ NATIVE = "native"  # TensorRT's own calibrator
 
 @dataclass(frozen=True)
 class PluginDigests:
-    """SHA-256 by name, in the order of the names, with the directory's libraries that the named ones need."""
+    """The SHA-256 of each plugin by file name, sorted. Libraries that the plugins link to in their folder count too."""
 
-    engine: dict[str, str] = field(default_factory=dict)  # all of them
-    calibration: dict[str, str] = field(default_factory=dict)  # those that ONNX Runtime loads
+    engine: dict[str, str] = field(default_factory=dict)  # every library that the build loads
+    calibration: dict[str, str] = field(default_factory=dict)  # the libraries that ONNX Runtime loads
 
 
 class DataSpec(BaseModel):
@@ -50,16 +50,16 @@ class CalibrationSpec(BaseModel):
     method: str
     percentile: float
     statistics: StatisticsSpec | None  # None where the scales are supplied, the model's own, or TensorRT's
-    native: DataSpec | None = None  # what TensorRT's own calibrator is fed
+    native: DataSpec | None = None  # the data for TensorRT's own calibrator
 
 
 class LoweringSpec(BaseModel):
     precision: RequestedPrecision
     remainder: Literal["fp32", "fp16"]
-    ranges: StatisticsSpec | None  # shows what would overflow in a cast
+    ranges: StatisticsSpec | None  # the statistics that show which tensors would overflow in a cast
     check: DataSpec | None
     limits: AccuracyOptions
-    keep_float: list[str] = []  # node names, for messages; the key has their places
+    keep_float: list[str] = []  # Node names, for messages. The key holds the nodes' positions instead.
 
 
 class BuildSpec(BaseModel):
@@ -71,7 +71,7 @@ class BuildSpec(BaseModel):
     structure: str | None = None  # the graph hash without the weights' values
     interface: str | None = None  # a digest of the inputs' names, types and ranks
     precision: str
-    number_types: tuple[str, ...] | None = None  # those of precisions.py in the engine; None in older plans
+    number_types: tuple[str, ...] | None = None  # the engine's NUMBER_TYPES; None in older specs
     target: Target | None  # None for a job that makes a table or an analysis, and no engine
     plugins: dict[str, str] = {}
     embeds_plugins: bool = False
@@ -81,9 +81,9 @@ class BuildSpec(BaseModel):
     builder: BuilderOptions = BuilderOptions()
     calibration: CalibrationSpec | None
     lowering: LoweringSpec | None = None
-    check: DataSpec | None = None  # what the engine is run on, where a GPU can load it
-    limits: AccuracyOptions = AccuracyOptions()  # for that run
-    warnings: list[str] = []  # true of the result, whoever asks for it
+    check: DataSpec | None = None  # the data that the engine is run on, if a GPU can load it
+    limits: AccuracyOptions = AccuracyOptions()  # the limits for the run on the GPU
+    warnings: list[str] = []  # warnings that hold for every request with this key
 
     @property
     def engine_target(self) -> Target:

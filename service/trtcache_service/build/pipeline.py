@@ -34,7 +34,10 @@ _NOTHING_LOWERED = Accuracy(checked=False, layers=0, layers_lowered=0)
 def run_job(
     context: BuildContext, started: float, crash: TrtcacheError | None = None
 ) -> EngineResult | PartitionResult | AlreadyStored:
-    """What is to be published is left in the job's folder. With `crash`, TensorRT is known to crash on this job."""
+    """Run the job, and leave the files to publish in its folder.
+
+    `crash` is the error of an earlier attempt that crashed TensorRT.
+    """
     job = context.job
     result = (
         _make_engine(context, started, crash)
@@ -81,7 +84,7 @@ def _make_engine(
         check_strictly(context.store, request)
 
     backend, loaded = context.backend, context.loaded
-    boundary = IoCasts.of(loaded.model, spec.builder)
+    io_casts = IoCasts.of(loaded.model, spec.builder)
     steps = PrecisionSteps(context)
     try:
         calibration = steps.publish_table(spec.calibration) if spec.calibration else None
@@ -90,22 +93,22 @@ def _make_engine(
     except NotBuiltError as failure:  # in TensorRT's own calibrator
         return _after_failure(context, started, failure, loaded.model)
     except (UnsupportedOperatorError, InvalidModelError, InvalidOptionsError) as error:
-        # These ask for a change of precision or of data, which cannot help if TensorRT lacks an operator.
+        # These errors advise another precision or other data, which cannot help if TensorRT lacks an operator.
         return _after_failure(context, started, NotBuiltError(error, ""), None)
     unformatted = lowered.model if lowered else loaded.model
-    model = boundary.retyped(unformatted)
+    model = io_casts.retyped(unformatted)
 
     if request.options.debug.save_model:
         context.store.models.publish(spec.key, lambda folder: save_model(model, context.store.layout.root, folder))
         if (entry := context.store.whole_entry(spec.key)) and keeps_engine(entry):
             return AlreadyStored()
 
-    engine = NotBuiltError(crash, "") if crash else _build(context, model, boundary, embedded)
+    engine = NotBuiltError(crash, "") if crash else _build(context, model, io_casts, embedded)
     if isinstance(engine, NotBuiltError):
         return _after_failure(context, started, engine, unformatted)
     accuracy = lowered.accuracy if lowered else None
     if backend.choice.can_load:
-        structure, on_gpu, gpu_warnings = _prove(context, model, engine)
+        structure, on_gpu, gpu_warnings = _check_on_gpu(context, model, engine)
         accuracy = (accuracy or _NOTHING_LOWERED).model_copy(update={"gpu": on_gpu})
     else:
         structure, on_gpu, gpu_warnings = logged(spec, engine), None, _not_loaded(backend)
@@ -121,7 +124,7 @@ def _make_engine(
 
 
 def _build(
-    context: BuildContext, model: ir.Model, boundary: IoCasts, embedded: list[str]
+    context: BuildContext, model: ir.Model, io_casts: IoCasts, embedded: list[str]
 ) -> BuiltEngine | NotBuiltError:
     """The builder's memory, on the GPU too, is free again when this returns."""
     spec = context.job.spec
@@ -131,7 +134,7 @@ def _build(
     destination = context.folder / engine_name(spec.key)
     try:
         builder.parse(model)
-        builder.set_layouts(*boundary.layouts())
+        builder.set_layouts(*io_casts.layouts())
         return builder.build(spec, context.loaded.summary.inputs, destination, embedded)
     except NotBuiltError as failure:
         destination.unlink(missing_ok=True)
@@ -151,7 +154,9 @@ def _after_failure(
     raise error
 
 
-def _prove(context: BuildContext, model: ir.Model, built: BuiltEngine) -> tuple[Structure, GpuAccuracy, list[str]]:
+def _check_on_gpu(
+    context: BuildContext, model: ir.Model, built: BuiltEngine
+) -> tuple[Structure, GpuAccuracy, list[str]]:
     """Load the engine, inspect it and run it."""
     backend, spec = context.backend, context.job.spec
     backend.log.report(Progress(step="check", phase="on the GPU"))
@@ -165,6 +170,6 @@ def _prove(context: BuildContext, model: ir.Model, built: BuiltEngine) -> tuple[
 
 
 def _not_loaded(backend: Backend) -> list[str]:
-    if not backend.choice.gpus:  # as is usual with TensorRT-RTX; the info's `source` tells
+    if not backend.choice.gpus:  # This is normal for TensorRT-RTX, and the info's `source` shows it.
         return []
     return [f"This engine is for {backend.choice.target.platform}, so it has not been loaded or run."]

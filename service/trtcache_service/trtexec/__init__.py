@@ -1,1 +1,1 @@
-"""Translating a trtexec command line into build options."""
+"""Translating a trtexec command line into build options, and carrying it out."""

@@ -1,4 +1,7 @@
-"""What becomes of each flag of trtexec 8, 10 and 11 and of tensorrt_rtx. A name that ends in `=` takes a value."""
+"""Whether each flag of trtexec 8, 10 and 11 and of tensorrt_rtx is honoured, ignored or refused.
+
+In the lists, a name that ends in `=` takes a value.
+"""
 
 import difflib
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from trtcache.precisions import PRECISIONS
 class Flag:
     name: str
     takes_value: bool
-    fate: Literal["honoured", "ignored", "refused"]
+    handling: Literal["honoured", "ignored", "refused"]
     reason: str = ""
 
 
@@ -95,11 +98,11 @@ _DEFAULTS = {
 }
 
 
-def _flags(words: str, fate: Literal["honoured", "ignored", "refused"], reason: str = "") -> list[Flag]:
-    return [Flag(f"--{word.rstrip('=')}", word.endswith("="), fate, reason) for word in words.split()]
+def _flags(words: str, handling: Literal["honoured", "ignored", "refused"], reason: str = "") -> list[Flag]:
+    return [Flag(f"--{word.rstrip('=')}", word.endswith("="), handling, reason) for word in words.split()]
 
 
-# In lower case, as published lines have --warmup and --useGPU.
+# The keys are in lower case, because published command lines also have spellings such as --warmup and --useGPU.
 FLAGS = {
     flag.name.lower(): flag
     for flag in (

@@ -16,11 +16,11 @@ _ITEM = re.compile(r"'[^']*'[^,]*|[^,]+")
 
 class Line:
     def __init__(self, arguments: Sequence[str]) -> None:
-        """Refuses, all at once, the flags that cannot be honoured whatever the model is."""
-        self.given: list[tuple[str, str]] = []  # those that are honoured, in order
+        """Parse the arguments. One error names all the flags that are refused for every model."""
+        self.given: list[tuple[str, str]] = []  # the honoured flags and their values, in order
         self.options: dict[str, Any] = {}  # by their paths, such as "builder.tf32"
-        self.origins: dict[str, str] = {}  # the flag that each came from
-        unheeded: dict[str, dict[str, list[str]]] = {"ignored": {}, "refused": {}}
+        self.origins: dict[str, str] = {}  # the flag that each option came from
+        not_honoured: dict[str, dict[str, list[str]]] = {"ignored": {}, "refused": {}}
         # A script with CRLF leaves a return on the last word of each line, and an unset variable an empty word.
         pending = [word for word in (it.strip("\r") for it in reversed(arguments)) if word.strip()]
         while pending:
@@ -28,23 +28,23 @@ class Line:
             flag = find_flag(name.strip())
             if flag.takes_value and not equals and pending and not pending[-1].startswith("--"):
                 value = pending.pop()
-            elif flag.fate == "honoured" and flag.takes_value != bool(equals):
+            elif flag.handling == "honoured" and flag.takes_value != bool(equals):
                 fault = f"needs a value, as in {flag.name}=..." if flag.takes_value else "takes no value"
                 raise InvalidOptionsError(f"{flag.name} {fault}. Write it so, or leave it out.")
             if flag.takes_value and not value:
                 if flag.name in _NEVER_EMPTY:
                     raise InvalidOptionsError(f"{flag.name} is empty. Give it a file's path.")
-                if equals:  # as in trtexec, that asks for nothing
+                if equals:  # As in trtexec, an empty value means that the flag is not set.
                     continue
-            if flag.fate == "honoured":
+            if flag.handling == "honoured":
                 self.given.append((flag.name, value))
             elif not is_default(flag, value):
-                unheeded[flag.fate].setdefault(flag.reason, []).append(flag.name)
-        if refused := _by_reason(unheeded["refused"], "cannot be honoured"):
+                not_honoured[flag.handling].setdefault(flag.reason, []).append(flag.name)
+        if refused := _by_reason(not_honoured["refused"], "cannot be honoured"):
             raise InvalidOptionsError(
-                " ".join(refused), flags=[it for names in unheeded["refused"].values() for it in names]
+                " ".join(refused), flags=[it for names in not_honoured["refused"].values() for it in names]
             )
-        self.notes = _by_reason(unheeded["ignored"], "ignored")
+        self.notes = _by_reason(not_honoured["ignored"], "ignored")
 
     def values(self, *names: str) -> list[str]:
         return list(dict.fromkeys(value for name, value in self.given if name in names))
@@ -75,8 +75,8 @@ class Line:
         self.options[option], self.origins[option] = value, flag
 
 
-def _by_reason(flags: dict[str, list[str]], fate: str) -> list[str]:
-    return [f"{listed(dict.fromkeys(names))} {fate}: {reason}." for reason, names in flags.items()]
+def _by_reason(flags: dict[str, list[str]], handling: str) -> list[str]:
+    return [f"{listed(dict.fromkeys(names))} {handling}: {reason}." for reason, names in flags.items()]
 
 
 def refusal(flag: str, reason: str) -> InvalidOptionsError:
@@ -84,7 +84,7 @@ def refusal(flag: str, reason: str) -> InvalidOptionsError:
 
 
 def home_path(text: str) -> Path:
-    """A shell leaves a tilde after `=` as it is."""
+    """Expand a leading `~/`, which a shell does not expand after `=`."""
     return Path.home() / text[2:] if text.startswith("~/") else Path(text)
 
 
@@ -95,7 +95,7 @@ def whole_number(flag: str, text: str) -> int:
 
 
 def named_values(flag: str, text: str, example: str) -> dict[str, str]:
-    """Reads `a:1,'b:0':2`. A name ends at the last colon, as the shell has mostly taken its quotes."""
+    """Parse a list such as `a:1,'b:0':2`. A name ends at its last colon, because the shell often removes its quotes."""
     found: dict[str, str] = {}
     for item in _ITEM.findall(text):
         name, _, value = (part.strip() for part in item.rpartition(":"))
@@ -108,5 +108,5 @@ def named_values(flag: str, text: str, example: str) -> dict[str, str]:
 
 
 def as_glob(pattern: str) -> str:
-    """In trtexec only the star is special."""
+    """Escape a trtexec pattern, in which only `*` is special, for fnmatch."""
     return re.sub(r"[?\[]", r"[\g<0>]", pattern)

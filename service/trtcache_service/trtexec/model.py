@@ -1,4 +1,4 @@
-"""What trtexec's flags need to know of the model. Most lines need nothing, and then it is not opened."""
+"""The facts about a model that some of trtexec's flags need. The model is opened only if a flag needs one."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -33,13 +33,13 @@ class ModelFacts:
 
     @cached_property
     def node_names(self) -> list[str]:
-        """Of those that compute something towards an output."""
+        """The names of the nodes that an output depends on, without constants."""
         graphs = (graph for body in self._model.bodies for graph in body.graph.walk())
         return list(dict.fromkeys(node.proto.name for graph in graphs for node in graph.nodes if node.proto.name))
 
     @cached_property
     def written_node_names(self) -> set[str]:
-        """With the constants and the dead ones."""
+        """The names of all nodes, including constants and nodes that no output depends on."""
         return {node.name for node in self._model.proto.graph.node}.union(self.node_names)
 
     def has_weights_of(self, onnx_type: int) -> bool:

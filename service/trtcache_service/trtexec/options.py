@@ -18,7 +18,7 @@ _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
 def translate(line: Line, model: ModelFacts) -> Path | None:
-    """Fills in the line's options and notes. Returns the calibration table, where one is to be used."""
+    """Fill in the line's options and notes. Return the path of the calibration table, if one is used."""
     set_profiles(line, model)
     _set_builder(line)
     _set_workspace(line)
@@ -67,7 +67,7 @@ def _set_target(line: Line) -> None:
         line.set("target.platform", platform, "--runtimePlatform")
     if capabilities := line.value("--computeCapabilities"):
         line.set("target.compute_capability", capabilities.split(","), "--computeCapabilities")
-    # No other engine has a lean runtime in it to leave out.
+    # Only a version-compatible engine for Linux holds a lean runtime, so the flag is harmless elsewhere.
     if line.first_of("--excludeLeanRuntime") and "builder.version_compatible" in line.options and not platform:
         raise refusal("--excludeLeanRuntime", "a version-compatible engine for Linux always embeds it. Leave it out")
 
@@ -91,7 +91,7 @@ def _set_formats(line: Line, model: ModelFacts) -> None:
 
 
 def in_trtexec_terms(error: TrtcacheError, line: Line) -> TrtcacheError:
-    """The same error, naming the flags behind the options that it speaks of."""
+    """Reword an error so that it names trtexec's flags beside trtcache's options."""
     if isinstance(error, ProfileRequiredError) and "example" in error.extra:
         lack = error.detail.partition(" Shapes are never guessed.")[0]
         detail = (

@@ -1,4 +1,4 @@
-"""trtexec loads plugins by path, and a request names those that the cache's operator installed."""
+"""Matching the plugin paths of a trtexec line to files in the plugin directory, from which alone builds load."""
 
 from collections.abc import Callable, Mapping
 
@@ -11,7 +11,7 @@ _FLAGS = ("--staticPlugins", "--dynamicPlugins", "--plugins", _EMBED)
 
 
 def set_plugins(line: Line, installed: Callable[[], Mapping[str, str | None]], place: str) -> None:
-    """`installed` gives the SHA-256 of each plugin by name, and `place` says where those are."""
+    """Set the plugin options. `installed` returns each plugin's SHA-256 by name, and `place` names their folder."""
     if (first := line.first_of(*_FLAGS)) is None:
         return
     digests = installed()
@@ -31,7 +31,7 @@ def _match(line: Line, flag: str, text: str, digests: Mapping[str, str | None], 
             return text
         raise PluginError(f"{flag} names {text!r}, which is no file. Give its path, or a bare name from {place}.")
     digest = file_sha256(path)
-    # Under another name too, as libscale.so is often a link to libscale.so.1.
+    # Another file name matches too, because libscale.so is often a link to libscale.so.1.
     if name := next((it for it in (path.name, *sorted(digests)) if digests.get(it) == digest), None):
         return name
     fault = (

@@ -1,4 +1,4 @@
-"""trtexec's precision flags, which allow types, as trtcache's options, which choose them."""
+"""Translating trtexec's precision flags. trtexec's flags allow types, whereas trtcache's options choose one."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -83,13 +83,13 @@ def layer_warnings(line: Line, accuracy: Accuracy | None) -> list[str]:
 
 def _set_kept_layers(line: Line, model: ModelFacts, precision: str, remainder: str) -> None:
     constraints = line.choice("--precisionConstraints", _CONSTRAINTS)
-    # What a layer has without being kept in float. An INT8 layer hands its result on in the remainder's type.
+    # The types that a layer has anyway. A quantized layer's output has the precision of the remainder.
     as_built = {
         "--layerPrecisions": {precision},
         "--layerOutputTypes": {precision, remainder} if PRECISIONS[precision].is_quantized else {precision},
     }
     kept: list[str] = []
-    for flag, free in as_built.items():
+    for flag, default_types in as_built.items():
         if (text := line.value(flag)) is None:
             continue
         if line.first_of("--stronglyTyped"):
@@ -98,13 +98,15 @@ def _set_kept_layers(line: Line, model: ModelFacts, precision: str, remainder: s
         if not _has_layer_constraints(line):
             line.notes.append(f"{flag} ignored: as in trtexec, it needs --precisionConstraints=obey or prefer.")
             continue
-        wishes = {name: _types(flag, name, value) for name, value in named_values(flag, text, "conv1:fp32").items()}
-        if kept := kept + _kept_by(line, flag, wishes, free, model, is_binding=constraints != "prefer"):
+        asked_types = {
+            name: _types(flag, name, value) for name, value in named_values(flag, text, "conv1:fp32").items()
+        }
+        if kept := kept + _kept_by(line, flag, asked_types, default_types, model, is_binding=constraints != "prefer"):
             line.set("keep_float", kept, line.origins.get("keep_float", flag))
 
 
 def _types(flag: str, name: str, value: str) -> set[str]:
-    """One for each output of the layer."""
+    """Parse a value such as `fp16+fp32`, which has one type for each output of a layer."""
     if not (types := set(value.lower().split("+"))) <= _TYPES:
         choices = f"{', '.join(REQUESTABLE[:-1])} or {REQUESTABLE[-1]}"
         raise InvalidOptionsError(f"{flag} gives {name!r:.200} the type {value!r:.100}. Give {choices}.")
@@ -112,15 +114,21 @@ def _types(flag: str, name: str, value: str) -> set[str]:
 
 
 def _kept_by(
-    line: Line, flag: str, wishes: dict[str, set[str]], free: set[str], model: ModelFacts, *, is_binding: bool
+    line: Line,
+    flag: str,
+    asked_types: dict[str, set[str]],
+    default_types: set[str],
+    model: ModelFacts,
+    *,
+    is_binding: bool,
 ) -> list[str]:
-    """The patterns for `keep_float`."""
-    if all(types <= free for types in wishes.values()):
+    """The `keep_float` patterns for the layers that are asked for in a type outside `default_types`."""
+    if all(types <= default_types for types in asked_types.values()):
         return []
     known, unclaimed = model.written_node_names, dict.fromkeys(model.node_names)
     kept = []
     # As in trtexec, a name wins over a pattern. Among patterns the longest wins, and so `*` comes last.
-    for pattern in sorted(wishes, key=lambda it: (it not in known, -len(it), it)):
+    for pattern in sorted(asked_types, key=lambda it: (it not in known, -len(it), it)):
         if is_glob := "*" in pattern and pattern not in known:
             matches = [name for name in model.node_names if fnmatchcase(name, as_glob(pattern))]
         else:
@@ -128,7 +136,7 @@ def _kept_by(
         claimed = [name for name in matches if name in unclaimed]
         for name in claimed:
             del unclaimed[name]
-        if not (wanted := wishes[pattern] - free):
+        if not (wanted := asked_types[pattern] - default_types):
             continue
         if not matches and pattern not in known:
             if is_binding and not is_glob:

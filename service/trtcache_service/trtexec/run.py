@@ -82,7 +82,7 @@ def _run(line: Line, setup: Setup) -> Outcome:
     return Outcome(record, engine_file, layers, record.warnings + layer_warnings(line, record.accuracy))
 
 
-def _installed_plugins(cache: Cache, plugin_dir: Path | None) -> Mapping[str, str | None]:
+def _installed_plugins(cache: "Cache", plugin_dir: Path | None) -> Mapping[str, str | None]:
     from trtcache.client.client import Client
 
     if isinstance(cache, Client):
@@ -97,7 +97,7 @@ def _installed_plugins(cache: Cache, plugin_dir: Path | None) -> Mapping[str, st
     return {name: file_sha256(folder / name) for name in PluginDirectory(folder).names()}
 
 
-def _choose_device(line: Line, cache: Cache, *, is_local: bool) -> None:
+def _choose_device(line: Line, cache: "Cache", *, is_local: bool) -> None:
     """--device selects a GPU model, not one card, because every card of a model builds the same engine."""
     if (index := line.number("--device")) is None:
         return

@@ -22,7 +22,7 @@ def set_profiles(line: Line, model: ModelFacts) -> None:
     profiles = [_profile(flags, model) for flags in _flags_by_profile(line)]
     if not 0 <= (used := line.number("--useProfile") or 0) < len(profiles):
         raise InvalidOptionsError(f"--useProfile is {used}, but the last profile is {len(profiles) - 1}. Give that.")
-    # These are the shapes to run at. They reach the engine only for an input that has no range.
+    # --shapes gives the shapes to benchmark at. They affect the engine only for an input that has no range.
     for name, dims in _shapes("--shapes", line.value("--shapes") or "", model).items():
         profiles[used].setdefault(name, dict.fromkeys(_SOURCES, dims))
     if any(profiles):

@@ -96,7 +96,7 @@ def test_an_option_changes_the_key_or_says_why_it_does_not(path, reason):
     assert "key_parts" not in [it.what for it in differences(before, after)], "A miss would not name the option."
 
 
-def test_an_option_that_keys_py_does_not_know_is_in_the_key_and_in_the_miss():
+def test_an_option_that_key_resolution_does_not_know_is_in_the_key_and_in_the_miss():
     class NewCalibration(CalibrationOptions):
         rounds: int = 1
 

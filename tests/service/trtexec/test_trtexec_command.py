@@ -56,7 +56,9 @@ def test_the_pages_examples_build_what_the_equal_options_do(server, model):
 def test_the_page_has_every_flag_that_is_honoured_and_no_flag_that_is_unknown():
     text = (DOCS / "reference/trtexec-flags.md").read_text()
     named = set(re.findall(r"`(--\w+)`", text.partition("## Flags that are honoured")[2])) - {"--gpus"}
-    assert {it.name for it in FLAGS.values() if it.fate == "honoured"} <= named <= {it.name for it in FLAGS.values()}
+    assert (
+        {it.name for it in FLAGS.values() if it.handling == "honoured"} <= named <= {it.name for it in FLAGS.values()}
+    )
 
 
 @pytest.mark.parametrize(

@@ -177,10 +177,10 @@ def test_flags_give_the_key_of_the_equal_options(read, key_of, flags, options):
 def test_every_flag_is_ignored_with_a_note_or_refused_by_name(read):
     for flag in FLAGS.values():
         word = f"{flag.name}=7" if flag.takes_value else flag.name
-        if flag.fate == "ignored":
+        if flag.handling == "ignored":
             line, _ = read(word)
             assert (line.options, line.notes) == ({}, [f"{flag.name} ignored: {flag.reason}."])
-        elif flag.fate == "refused":
+        elif flag.handling == "refused":
             with pytest.raises(InvalidOptionsError, match=f"^{flag.name} cannot be honoured"):
                 read(word)
 

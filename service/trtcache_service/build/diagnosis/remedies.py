@@ -45,9 +45,9 @@ class Remedies:
 
     def fault(self, variant: Variant) -> BuildFault | None:
         """Runs a trial build of `variant`, and returns its failure, or None if it builds."""
-        boundary = IoCasts.of(self._context.loaded.model, variant.builder)
-        settings = BuildSettings(variant.target, variant.builder, variant.profiles, boundary.layouts())
-        return self._context.trials.build(ir.to_proto(boundary.retyped(variant.model)), settings)
+        io_casts = IoCasts.of(self._context.loaded.model, variant.builder)
+        settings = BuildSettings(variant.target, variant.builder, variant.profiles, io_casts.layouts())
+        return self._context.trials.build(ir.to_proto(io_casts.retyped(variant.model)), settings)
 
     def builder_options(self) -> list[str]:
         """Returns the builder options whose removal makes the model build, or an empty list if removal does not help.

@@ -1,1 +1,1 @@
-"""The GPU, through pycuda: finding it, and proving an engine on it."""
+"""The GPU, through pycuda: devices, their memory, and the layouts of tensors in it."""

@@ -16,7 +16,7 @@ _CHECK_THE_DRIVER = (
 
 def load_driver() -> Any:
     """The module `pycuda.driver`, initialised."""
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:  # whose numbers would change their meaning
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:  # Another order would change the meaning of that variable's numbers.
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi counts
     try:
         import pycuda.driver as cuda
@@ -35,7 +35,7 @@ def load_driver() -> Any:
 
 
 def find_gpus(cuda: Any, indexes: Sequence[int]) -> list[Gpu]:
-    """Those with these indexes, or all. It makes no context, so it disturbs no build."""
+    """Describe the GPUs with these indexes, or all GPUs. No CUDA context is made, so no build is disturbed."""
     try:
         count = cuda.Device.count()
         if count == 0:
@@ -93,7 +93,7 @@ class Device:
             return int(self._cuda.mem_get_info()[0])
 
     def allocate(self, size: int) -> Any:
-        """`int()` of the result is its address. It is freed with its last reference."""
+        """Allocate GPU memory. `int()` of the result is its address, and it is freed with its last reference."""
         with self._errors():
             return self._cuda.mem_alloc(max(size, 1))  # TensorRT wants an address for an empty tensor too
 
@@ -101,7 +101,7 @@ class Device:
         memory = self.allocate(array.nbytes)
         if array.nbytes:
             with self._errors():
-                self._cuda.memcpy_htod(memory, array.ravel().view("uint8"))  # bfloat16 is no buffer
+                self._cuda.memcpy_htod(memory, array.ravel().view("uint8"))  # bfloat16 lacks the buffer protocol.
         return memory
 
     def download(self, memory: Any, array: Any) -> None:

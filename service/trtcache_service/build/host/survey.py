@@ -1,6 +1,6 @@
 """What TensorRT and GPUs this process finds. Run as a module, it prints that as JSON.
 
-Every command that builds waits for that, so this imports neither pydantic nor NumPy.
+Every command that builds waits for this process, so this module imports neither pydantic nor NumPy.
 """
 
 import json
@@ -22,8 +22,8 @@ class Survey:
     platform: str
     version: str | None = None
     library: str | None = None
-    cuda: int | None = None  # the major version that classic TensorRT was made for
-    compute_capabilities: list[str] = field(default_factory=list)  # that TensorRT-RTX builds for
+    cuda: int | None = None  # the major CUDA version that classic TensorRT was built for
+    compute_capabilities: list[str] = field(default_factory=list)  # TensorRT-RTX's possible targets
     driver_cuda: str | None = None  # the latest CUDA that the driver runs
     gpus: list[Gpu] = field(default_factory=list)
     needs_gpu: bool = False
@@ -41,7 +41,7 @@ class Survey:
 
     @property
     def fault(self) -> str | None:
-        """Why nothing can be built."""
+        """The reason why nothing can be built, or None if builds can run."""
         if self.tensorrt_fault is None and self.gpu_fault and self.needs_gpu:
             return f"The backend {self.backend} has no GPU to build on. {self.gpu_fault}"
         return self.tensorrt_fault
@@ -52,7 +52,7 @@ class Survey:
         return [gpu for gpu in self.gpus if numbers(gpu.compute_capability) >= numbers(oldest_gpu(self.version))]
 
     def targets(self) -> list[dict[str, Any]]:
-        """The members of an `AvailableTarget` for each kind of GPU; one for them all with TensorRT-RTX."""
+        """The fields of each `AvailableTarget`: one per kind of GPU, or a single one if the backend needs no GPU."""
         if self.fault:
             raise UnavailableError(self.fault)
         common: dict[str, Any] = {"backend": self.backend, "version": self.version, "platform": self.platform}

@@ -13,7 +13,7 @@ from trtcache_service.build.host.survey import Survey
 from trtcache_service.build.process.environment import build_environment
 
 _FAULT_SECONDS = 2  # spares a broken machine a new process for every request
-_GPU_SECONDS = 30  # after this an answer about GPUs is renewed, while it still serves
+_GPU_SECONDS = 30  # An older answer about GPUs is still used, but is renewed in the background.
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class _Answer:
         return time.monotonic() - self.time
 
     @property
-    def is_void(self) -> bool:
-        """As after an upgrade under a running service."""
+    def is_stale(self) -> bool:
+        """Whether to ask again, because TensorRT's library has changed or a recorded fault is old."""
         return _library_state(self.library) != self.library_state or bool(self.fault and self.age > _FAULT_SECONDS)
 
 
@@ -43,9 +43,9 @@ class Host:
         self._is_renewing = False
 
     def targets(self) -> list[AvailableTarget]:
-        """Raises UnavailableError where the backend cannot build. No other backend stands in for it."""
+        """Raise UnavailableError if the backend cannot build. There is no fallback to the other backend."""
         with self._mutex:
-            if self._known is None or self._known.is_void:
+            if self._known is None or self._known.is_stale:
                 self._known = self._ask()
             known = self._known
             if known.age > _GPU_SECONDS and any(it.devices for it in known.targets) and not self._is_renewing:
@@ -56,7 +56,7 @@ class Host:
         return known.targets
 
     def watched_paths(self) -> list[Path]:
-        """The files whose change voids the targets."""
+        """The files whose change makes the known targets out of date."""
         known = self._known
         return [Path(known.library)] if known and known.library else []
 

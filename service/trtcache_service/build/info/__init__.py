@@ -1,1 +1,1 @@
-"""The engine info: an engine's layers, inputs and outputs."""
+"""Reading TensorRT's descriptions of an engine's layers, and finding the precision of each."""

@@ -1,4 +1,4 @@
-"""Reading what any TensorRT's inspector says of an engine's layers into one shape, that of TensorRT 11."""
+"""Normalising the output of any version's engine inspector to the form of TensorRT 11."""
 
 import json
 import re
@@ -32,7 +32,7 @@ def read_inspector(text: str) -> tuple[list[Members], list[Members] | None]:
 
 
 def read_build_log(message: str) -> tuple[list[Members], list[Members] | None]:
-    """The same from the message that a build logs, which begins with one of `HEADINGS`."""
+    """Like `read_inspector`, but for the message in the build log that begins with one of `HEADINGS`."""
     message = next((message.removeprefix(it) for it in HEADINGS if message.startswith(it)), message).lstrip("\n")
     if message.startswith("Layer("):
         return list(map(_layer, parse_layer_summaries(message))), None
@@ -48,7 +48,7 @@ def read_build_log(message: str) -> tuple[list[Members], list[Members] | None]:
 
 
 def _layer(given: object) -> Members:
-    if isinstance(given, str):  # all that an engine built without detail has
+    if isinstance(given, str):  # An engine built without detailed verbosity has only names.
         given = {"Name": given}
     if not isinstance(given, dict):
         raise ValueError(f"a layer is {given!r:.100}")
@@ -61,7 +61,7 @@ def _layer(given: object) -> Members:
 
 
 def _tensor(tensor: Members) -> Members:
-    """The old field stays, for the tools that read it. It holds prose, or a bare type."""
+    """Split TensorRT 10's "Format/Datatype" into two fields. The old field stays, for the tools that read it."""
     if (both := tensor.get("Format/Datatype")) is None:
         return tensor
     words = re.findall(r"\w+", both.lower())

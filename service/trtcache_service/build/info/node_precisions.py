@@ -50,7 +50,7 @@ def computing_nodes(network: Any) -> dict[str, ComputingNode]:
 
 
 def inferred_nodes(layers: list[Members], in_fp32: Collection[str]) -> dict[str, ComputingNode]:
-    """The same from the layers alone, for an entry whose info has no `node_precisions`.
+    """Like `computing_nodes`, but from the layers alone, for an older engine info without `node_precisions`.
 
     `in_fp32` names the nodes that were kept from a 16-bit type. Operators are not known here, so a node that only
     moves values counts too, and one that was fused into a product may count as part of it.
@@ -74,7 +74,10 @@ def _may_be_product(name: str, layer: Members, in_fp32: Collection[str]) -> bool
 
 
 def node_precisions(layers: list[Members], nodes: Mapping[str, ComputingNode]) -> dict[str, str]:
-    """A product is left out if no layer names it, since it may or may not have been quantized."""
+    """Each node's precision.
+
+    A convolution or matrix product that no layer names is left out, as it may be quantized.
+    """
     by_node = _layers_by_node(layers)
     for layer in layers:
         if not layer["Metadata"]:  # An older log has the nodes only in the layer's name.

@@ -21,7 +21,7 @@ _TYPES = {
 
 @dataclass(frozen=True)
 class IoCasts:
-    """The formats that differ from the model's own, by place among its inputs and its outputs."""
+    """The formats that differ from the model's own, by the tensor's index among its inputs or outputs."""
 
     inputs: dict[int, IoFormat]
     outputs: dict[int, IoFormat]
@@ -29,18 +29,18 @@ class IoCasts:
     @classmethod
     def of(cls, model: ir.Model, options: BuilderOptions) -> "IoCasts":
         graph = model.graph
-        boundary = cls(
+        casts = cls(
             _by_place(graph.inputs, options.input_formats, "builder.input_formats"),
             _by_place(graph.outputs, options.output_formats, "builder.output_formats"),
         )
-        for values, formats in ((graph.inputs, boundary.inputs), (graph.outputs, boundary.outputs)):
+        for values, formats in ((graph.inputs, casts.inputs), (graph.outputs, casts.outputs)):
             for value in (values[place] for place in formats):
                 if value.is_graph_output() and value.producer() is None:
                     raise InvalidOptionsError(
                         f"The output {value.name!r} is itself an input or a weight, so it cannot have a format of its "
                         "own. Leave it out of the formats, or export the model with an Identity node there."
                     )
-        return boundary
+        return casts
 
     def layouts(self) -> tuple[dict[int, str], dict[int, str]]:
         inputs, outputs = (
@@ -50,7 +50,7 @@ class IoCasts:
         return inputs, outputs
 
     def retyped(self, model: ir.Model) -> ir.Model:
-        """`model` itself is not changed."""
+        """Return the model with casts at its inputs and outputs. The given model is not changed."""
         if not any(it.dtype for it in (*self.inputs.values(), *self.outputs.values())):
             return model
         model = model.clone()
@@ -77,7 +77,7 @@ def _retype_input(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
     uses = list(value.uses())
     cast = _cast(graph, value, value.dtype)
     value.type = ir.TensorType(dtype)
-    # Where the lowered graph goes straight on to this type, it need not pass through the model's own.
+    # A consumer that casts to the new type anyway reads the input directly, which saves a round trip.
     for node, index in uses:
         if _casts_to(node) != dtype:
             node.replace_input_with(index, cast.outputs[0])
@@ -90,7 +90,8 @@ def _retype_input(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
 def _retype_output(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
     producer = value.producer()
     assert producer is not None
-    if _casts_to(producer) == ir.DataType.FLOAT and not value.uses():  # as a lowered graph ends; this loses nothing
+    # A converted graph ends in such a cast, which can be retargeted without loss.
+    if _casts_to(producer) == ir.DataType.FLOAT and not value.uses():
         source = producer.inputs[0]
         if source is not None and source.dtype == dtype:
             producer.attributes["to"] = ir.AttrInt64("to", dtype)

@@ -35,7 +35,7 @@ def load_job(store: Store, job: Job) -> LoadedModel:
     try:
         store.blobs.verify([job.request.calibration_table] if job.request.calibration_table else [])
         loaded = load_model(job.request, store.blobs.paths(digests, {}), store.layout.root)
-    except TrtcacheError:  # it passed most of these checks once, so the fault may be the disk's
+    except TrtcacheError:  # The model passed these checks before, so a stored file may be damaged.
         store.blobs.verify(digests)
         raise
     found, accepted = loaded.summary, job.spec
@@ -49,7 +49,7 @@ def load_job(store: Store, job: Job) -> LoadedModel:
 
 
 def check_strictly(store: Store, request: BuildRequest) -> None:
-    """For a model that was let in to be partitioned, and is to be built whole after all."""
+    """Run the checks that `partition` had relaxed, for a model that will be built whole after all."""
     files = {name: store.layout.blob(digest) for name, digest in request.external_data.items()}
     summarise(Model(store.layout.blob(request.model)), files)
 

@@ -13,7 +13,9 @@ _MARK = "trtcache.node:"
 
 
 def normalised(proto: onnx.ModelProto) -> tuple[ir.Model, Aliases]:
-    """The model, and all that each node answers to: its name now and in the file, and those of the nodes around it."""
+    """Return the model, and the names by which `keep_float` can select each node: its new and original names, and the
+    names of the nodes and function calls that contain it.
+    """
     try:
         model = ir.serde.deserialize_model(proto)
         for body in (model.graph, *(function.graph for function in model.functions.values())):

@@ -43,7 +43,7 @@ def save_model(model: ir.Model, weights_dir: Path, folder: Path) -> list[Path]:
 
 
 def save_proto(proto: onnx.ModelProto, weights_dir: Path, folder: Path) -> list[Path]:
-    """As `save_model`. It uses `proto` up."""
+    """Like `save_model`, but for a proto, which is destroyed in the process."""
     folder.mkdir(parents=True, exist_ok=True)
     files = [folder / MODEL_NAME]
     stored = list(_stored_tensors(proto))
@@ -88,7 +88,7 @@ def _stored_tensors(message: Any) -> Iterator[onnx.TensorProto]:
 
 
 def _pieces(message: Any) -> list[bytes | _Span]:
-    """Its wire format with every tensor inline. A message's fields may come in any order, so those come last."""
+    """The message's wire format with every tensor inline. Protobuf allows any field order, so tensors come last."""
     tail: list[bytes | _Span] = []
     if _is_stored(message):
         span = _span(message)

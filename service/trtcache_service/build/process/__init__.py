@@ -1,1 +1,1 @@
-"""Starting build processes, and controlling their environment and memory."""
+"""Starting build processes, and their environment, memory and log."""

@@ -24,7 +24,7 @@ from trtcache.support.background import give_way
 from trtcache_service.build.process.environment import build_environment
 
 _MAIN_MODULE = "trtcache_service.jobs.local.fork_server_main"  # it does the imports, and then calls `serve`
-# TensorRT takes and frees its weights' size several times. With huge pages, kept, that is a twentieth of the faults.
+# TensorRT allocates and frees the size of the weights several times. Keeping huge pages cuts page faults twentyfold.
 _MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20, "top_pad": 64 << 20}
 _DESCRIPTORS_PER_REQUEST = 4
 _EXIT_SECONDS = 5

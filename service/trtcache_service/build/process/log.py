@@ -1,4 +1,4 @@
-"""What a build tells the outside while it runs: its log and its progress."""
+"""The log file and the progress events of a running build."""
 
 import threading
 from datetime import UTC, datetime
@@ -20,7 +20,7 @@ class BuildLog:
 
     def write(self, level: str, message: str) -> None:
         if _LEVELS[level] <= self._level:
-            # Indented, a line break in a tensor's name cannot pass for another message.
+            # Further lines are indented, so that a line break in a tensor's name cannot fake another message.
             text = message.rstrip().replace("\n", "\n    ")
             line = f"{datetime.now(UTC).isoformat(timespec='milliseconds')} {level.upper()} {text}\n"
             self._log.write(line.encode(errors="backslashreplace"))

@@ -1,4 +1,4 @@
-"""The memory of a worker. The limit is on what is resident, as a cap on address space breaks CUDA."""
+"""Limiting and preparing a build's memory. The limit is on resident memory, as a cap on address space breaks CUDA."""
 
 import ctypes
 import functools
@@ -41,7 +41,7 @@ def default_limit() -> int:
 
 
 def private_bytes(pid: int) -> int:
-    """Mapped files are left out: the kernel can drop those."""
+    """The process's resident memory without mapped files, which the kernel can drop."""
     try:
         _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_text().split()
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""What every job begins with: its model, its TensorRT and its plugins, checked against its key."""
+"""The state that the steps of a job share: its model, TensorRT, plugins, folders and log."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -76,7 +76,7 @@ class BuildContext:
             self.log.write("info", f"Made {builds} trial build{'s' if builds > 1 else ''}.")
 
     def confirm_key(self, resolve_again: Callable[[], BuildSpec]) -> None:
-        """The key must be that of the model, the TensorRT, the GPU and the plugins that this process really has."""
+        """Check that the key, computed again from this process's model, TensorRT, GPU and plugins, is the job's key."""
         accepted = self.job.spec
         try:
             actual = resolve_again()

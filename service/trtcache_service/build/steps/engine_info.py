@@ -25,7 +25,7 @@ class Structure:
 def inspected(spec: BuildSpec, engine: BuiltEngine, text: str, io_tensors: list[Members]) -> Structure:
     try:
         layers, own_io_tensors = read_inspector(text)
-    except ValueError as error:  # it does not escape every name
+    except ValueError as error:  # The inspector does not escape every name.
         from_log = logged(spec, engine)
         warning = f"The inspector's JSON cannot be read ({error}), so the layers in the info are from the build log."
         return Structure("build_log", from_log.layers, io_tensors, [warning, *from_log.warnings], engine.nodes)
@@ -33,7 +33,7 @@ def inspected(spec: BuildSpec, engine: BuiltEngine, text: str, io_tensors: list[
 
 
 def logged(spec: BuildSpec, engine: BuiltEngine) -> Structure:
-    """For an engine that no GPU here can load."""
+    """Read the engine's structure from the build log, for an engine that no GPU here can load."""
     target = spec.engine_target
     try:
         if engine.layer_log is None:

@@ -42,7 +42,7 @@ class GpuCheck:
         self.warnings = list(engine.warnings)
 
     def run(self, dataset: Dataset | None) -> GpuAccuracy:
-        """Limits apply to `dataset`. Without one, random inputs give a hint and fail nothing."""
+        """Check the accuracy limits on `dataset`, and time each profile. Results on random inputs can only warn."""
         result = GpuAccuracy(name=self._engine.device.gpu.name)
         if obstacle := self._engine.obstacle():
             self.warnings.append(f"The engine was loaded on the GPU but not run: {obstacle}.")
@@ -51,7 +51,7 @@ class GpuCheck:
         if dataset and self._outputs:
             self._compare_on(dataset, result)
         on_random = Comparison(self._outputs)
-        # Last, as inputs that a model was not made for can leave the GPU in a failed state.
+        # Random inputs come last, because inputs that a model was not made for can leave the GPU in a failed state.
         for index, profile in enumerate(self._profiles):
             if (latency := self._try_random(index, profile, on_random)) is not None:
                 result.latency.append(latency)
@@ -84,7 +84,7 @@ class GpuCheck:
         is_batched, left, samples = dataset.samples > dataset.batch_count, dataset.samples, 0
         for number, feed in enumerate(dataset.batches(), start=1):
             rows = row_count(feed)
-            real_rows = min(rows, left) if is_batched and left > 0 else rows  # the last may be filled up
+            real_rows = min(rows, left) if is_batched and left > 0 else rows  # The last batch may be padded.
             left -= real_rows
             if (fit := self._fit(feed)) is not None:
                 profile, fitted = fit
@@ -116,26 +116,29 @@ class GpuCheck:
         self.warnings.append(finding)
 
     def _fit(self, feed: Feed) -> tuple[int, Feed] | None:
-        """A profile that takes the batch. One that is too small for them all has its samples repeated."""
+        """Find a profile that accepts the batch.
+
+        A batch that is too small for every profile has its samples repeated.
+        """
         rows = row_count(feed)
         can_repeat = all(array.shape[:1] == (rows,) for array in feed.values())
         least = {it.min[0] for profile in self._profiles for it in profile.values() if it.min} if can_repeat else set()
         for count in [rows, *sorted(count for count in least if count > rows)]:
             fitted = feed if count == rows else {name: it[np.arange(count) % rows] for name, it in feed.items()}
             for index, profile in enumerate(self._profiles):
-                if all(self._takes(tensor, profile, fitted) for tensor in self._inputs):
+                if all(self._takes(model_input, profile, fitted) for model_input in self._inputs):
                     return index, fitted
         return None
 
-    def _takes(self, tensor: InputSpec, profile: Profile, feed: Feed) -> bool:
-        array = feed[tensor.name]
-        if self._engine.takes_values(tensor.name):
+    def _takes(self, model_input: InputSpec, profile: Profile, feed: Feed) -> bool:
+        array = feed[model_input.name]
+        if self._engine.takes_values(model_input.name):
             sizes = array.ravel().tolist()
-        elif tensor.is_dynamic:
+        elif model_input.is_dynamic:
             sizes = list(array.shape)
         else:
-            return array.shape == tensor.shape
-        given = profile[tensor.name]
+            return array.shape == model_input.shape
+        given = profile[model_input.name]
         return len(sizes) == len(given.min) and all(
             low <= size <= high for low, size, high in zip(given.min, sizes, given.max, strict=True)
         )
@@ -167,16 +170,18 @@ class GpuCheck:
         """Floats from 0 to 1 and otherwise ones, which few models refuse as an index, a mask or a divisor."""
         random = np.random.default_rng(0)
         feed = {}
-        for tensor in self._inputs:
+        for model_input in self._inputs:
             shape = (
-                profile[tensor.name].optimum if tensor.is_dynamic else [int(size or 0) for size in tensor.shape or ()]
+                profile[model_input.name].optimum
+                if model_input.is_dynamic
+                else [int(size or 0) for size in model_input.shape or ()]
             )
-            if self._engine.takes_values(tensor.name):
-                feed[tensor.name] = np.array(profile[tensor.name].optimum, tensor.dtype).reshape(shape)
-            elif "float" in tensor.dtype:
-                feed[tensor.name] = random.random(shape, np.float32).astype(tensor.dtype, copy=False)
+            if self._engine.takes_values(model_input.name):
+                feed[model_input.name] = np.array(profile[model_input.name].optimum, model_input.dtype).reshape(shape)
+            elif "float" in model_input.dtype:
+                feed[model_input.name] = random.random(shape, np.float32).astype(model_input.dtype, copy=False)
             else:
-                feed[tensor.name] = np.ones(shape, tensor.dtype)
+                feed[model_input.name] = np.ones(shape, model_input.dtype)
         return feed
 
     def _time(self, profile: int) -> Latency:

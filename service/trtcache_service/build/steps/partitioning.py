@@ -1,4 +1,4 @@
-"""The steps of a job that ask about parts: an analysis, and cutting a model into requests of their own."""
+"""The steps that analyse which nodes TensorRT supports, and cut a model into parts with requests of their own."""
 
 import time
 from pathlib import Path
@@ -41,7 +41,7 @@ def make_analysis(context: BuildContext) -> AlreadyStored:
 def check_options(context: BuildContext, *, has_failed: bool = False) -> CheckOptions:
     """How to tell which nodes of a model that is to be built are unsupported.
 
-    A node that only an old GPU cannot run is not among them: to name a newer GPU is the better remedy for that.
+    A node that fails only on an old GPU counts as supported, because asking for a newer GPU is the better remedy.
     """
     spec, target = context.job.spec, context.job.spec.engine_target
     if context.backend.has(Feature.CHOSEN_CAPABILITIES):

@@ -1,4 +1,4 @@
-"""The steps of a build that lower its precision: statistics, a published table, and the lowered model."""
+"""The steps that convert a model to a lower precision: statistics, the calibration table and the conversion."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from trtcache_calibration.tables.text import format_table, parse_table
 from trtcache_service.build.steps.context import BuildContext
 from trtcache_service.build.tensorrt.calibrator import calibrate_natively
 
-# A model with its own Q/DQ nodes goes through unchanged, so that its record tells of its layers and its accuracy.
+# A model with its own Q/DQ nodes passes through unchanged, so that its record still reports layers and accuracy.
 AS_QUANTIZED = LoweringSpec(precision="int8", remainder="fp32", ranges=None, check=None, limits=AccuracyOptions())
 
 
@@ -29,7 +29,7 @@ class PrecisionSteps:
         self._table: Table | None = None
 
     def publish_table(self, spec: CalibrationSpec) -> CalibrationUse:
-        """Make the table under the plan's key, if it is not there."""
+        """Make and store the calibration table, unless it is stored already."""
         self._report("calibrate", 0)
         # Builds that differ only in method, profiles or target wait here for one run of the model.
         with self._store.locks.calibrating(spec.statistics.key if spec.statistics else spec.key):
@@ -60,9 +60,9 @@ class PrecisionSteps:
             and PRECISIONS[spec.precision].needs_calibration
             and not self._context.loaded.summary.has_int8_qdq
         ):
-            # From the published text, so that a fresh table and a reused one give the same engine.
+            # Parse the stored text, so that a new table and a reused one give the same engine.
             table = parse_table(self._table.text.decode())
-            if self._table.manifest.method == NATIVE:  # it also names tensors of TensorRT's own
+            if self._table.manifest.method == NATIVE:  # Such a table also names TensorRT's internal tensors.
                 table = match_table(self._context.loaded.model, table).scales
         ranges = self._statistics(spec.ranges, histograms=False).ranges() if spec.ranges else None
         self._report("lower", 0)
@@ -82,7 +82,7 @@ class PrecisionSteps:
         )
 
     def _make_table(self, spec: CalibrationSpec) -> tuple[bytes, int | None]:
-        """Its text, and how many samples it saw."""
+        """Return the table's text and the number of samples that it was computed from."""
         if spec.native is None:
             scales, samples = self._scales(spec)
             return format_table(scales, spec.method).encode(), samples
@@ -103,7 +103,7 @@ class PrecisionSteps:
         return self._context.loaded.supplied_scales, None
 
     def _statistics(self, spec: StatisticsSpec, *, histograms: bool) -> Statistics:
-        """Only those with histograms are stored, as only they serve every use."""
+        """Load or collect statistics. They are stored only with histograms, which every calibration method can use."""
         if (stored := self._store.statistics.get(spec.key)) is not None:
             self._log.write("info", "Reused the statistics of this data; the model is not run for them.")
             return Statistics.from_bytes(stored)

@@ -1,4 +1,4 @@
-"""The TensorRT of one job, and the GPU that the job has to itself."""
+"""The TensorRT that a job has loaded, and the GPU that the job has locked."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -32,13 +32,13 @@ class Backend:
 
     @cached_property
     def device(self) -> Device | None:
-        """The first use waits for a GPU and keeps it for the rest of the job. Work on the CPU goes before that."""
+        """The job's GPU. The first use waits for a free one and keeps it, so do the work on the CPU before that."""
         if not self.choice.gpus:
             return None
         gpu = take_gpu(Locks(self.layout), self.choice.gpus, self._report_wait)
         self.log.write("info", f"Using GPU {gpu.index}, {gpu.name}.")
         device = Device(gpu)
-        if self.has(Feature.STANDARD_PLUGINS):  # the parser makes RoiAlign and others from them
+        if self.has(Feature.STANDARD_PLUGINS):  # The parser needs them for RoiAlign and other operators.
             self.trt.init_libnvinfer_plugins(self.logger, "")
         return device
 
@@ -49,7 +49,7 @@ class Backend:
 
 def take_gpu(locks: Locks, gpus: Sequence[Gpu], on_wait: Callable[[], object]) -> Gpu:
     """Lock the first free GPU until this process ends. Two builds on one GPU would spoil each other's timings."""
-    # Not the host's name: containers that share a GPU have different ones, and machines can share the locks.
+    # The host name would not do: containers that share a GPU have different names, and machines can share the locks.
     machine = _BOOT_ID.read_text().strip()
     has_waited = False
     while True:

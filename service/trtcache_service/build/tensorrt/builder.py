@@ -25,8 +25,9 @@ from trtcache_service.build.tensorrt.timing import shared_timings
 class BuiltEngine:
     path: Path
     digest: FileDigest
-    input_names: dict[str, str]  # from the model's to the engine's: the parser renames an input that is an output too
-    io_tensors: list[dict[str, Any]]  # as the network has them, for when no GPU can load the engine
+    # The engine's name for each input of the model. The parser renames an input that is also an output.
+    input_names: dict[str, str]
+    io_tensors: list[dict[str, Any]]  # read from the network, in case no GPU can load the engine
     nodes: dict[str, ComputingNode]
     layer_log: str | None
     memory: dict[str, int]
@@ -80,7 +81,7 @@ class Builder:
             if digest is None:
                 raise failures.build_failure(logger.errors, logger.warnings, has_profiles=bool(spec.profiles))
         del monitor  # it had to outlive the build
-        names = {tensor.name: self.network.get_input(place).name for place, tensor in enumerate(inputs)}
+        names = {model_input.name: self.network.get_input(place).name for place, model_input in enumerate(inputs)}
         return BuiltEngine(
             path=destination,
             digest=digest,

@@ -23,7 +23,7 @@ _USE_ENTROPY = "Use calibration.method entropy, which has no such limit."
 def calibrate_natively(
     backend: Backend, model: ir.Model, dataset: Dataset, on_progress: Callable[[float], None]
 ) -> bytes:
-    """The table as TensorRT wrote it, if TensorRT saw all the data."""
+    """Return the table as TensorRT wrote it. Fail if TensorRT stopped before the end of the data."""
     trt = backend.trt
     batches = dataset.batches()
     first = next(batches)
@@ -100,7 +100,7 @@ class _Calibrator:
         self.table: bytes | None = None
 
     def get_batch_size(self) -> int:
-        return 1  # the shapes hold the real one
+        return 1  # The real batch size is in the input shapes.
 
     def get_batch(self, names: list[str]) -> list[int] | None:
         # TensorRT takes an exception for the end of the data, and writes a table of what it has seen.
@@ -125,7 +125,7 @@ class _Calibrator:
 
 
 class _StopWhenCalibrated:
-    """Timing the tactics of an engine that nobody wants could take hours."""
+    """Stops the build once the table is written, because timing tactics for an unused engine could take hours."""
 
     def __init__(self, calibrator: _Calibrator) -> None:
         self._calibrator = calibrator

@@ -17,7 +17,7 @@ _Callbacks = TypeVar("_Callbacks")
 
 
 def implement(interface: Any, kind: type[_Callbacks], *arguments: Any) -> _Callbacks:
-    """A `kind` that is also one of TensorRT's interfaces, which exist only once a backend is loaded."""
+    """Instantiate `kind` as a subclass of a TensorRT interface. The interfaces exist only once a backend is loaded."""
     joined: Any = type(kind.__name__, (kind, interface), {})
     instance: _Callbacks = joined.__new__(joined)
     interface.__init__(instance)
@@ -26,10 +26,10 @@ def implement(interface: Any, kind: type[_Callbacks], *arguments: Any) -> _Callb
 
 
 class Logger:
-    """A failed build explains itself only here, and with no GPU the fused layers are found only here."""
+    """Collects TensorRT's messages, the only source of a failure's cause and, without a GPU, of the fused layers."""
 
-    def __init__(self, journal: BuildLog) -> None:
-        self._journal = journal
+    def __init__(self, log: BuildLog) -> None:
+        self._log = log
         self.errors: list[str] = []
         self.warnings: list[str] = []
         self.layers: str | None = None
@@ -50,15 +50,15 @@ class Logger:
         elif figure := _MEMORY_FIGURE.match(message):  # once for each profile
             name = f"{figure[1].lower().replace(' ', '_')}_bytes"
             self.memory[name] = max(int(figure[2]), self.memory.get(name, 0))
-        with suppress(OSError):  # it would be lost in TensorRT; a lasting fault shows at the next write of ours
-            self._journal.write(level, f"[TensorRT] {message}")
+        with suppress(OSError):  # TensorRT would swallow the error. If it persists, our next write raises it.
+            self._log.write(level, f"[TensorRT] {message}")
 
 
 class Monitor:
     """Folds TensorRT's nested phases into one fraction."""
 
-    def __init__(self, journal: BuildLog) -> None:
-        self._journal = journal
+    def __init__(self, log: BuildLog) -> None:
+        self._log = log
         self._open: dict[str, tuple[int, int]] = {}  # steps done and in all, outermost phase first
         self._mutex = threading.Lock()  # TensorRT may call from several threads
 
@@ -75,7 +75,7 @@ class Monitor:
                 share /= total
                 fraction += done * share
         with suppress(OSError):
-            self._journal.report(Progress(step="build", phase=phase_name, fraction=min(round(fraction, 4), 1)))
+            self._log.report(Progress(step="build", phase=phase_name, fraction=min(round(fraction, 4), 1)))
         return True
 
     def phase_finish(self, phase_name: str) -> None:

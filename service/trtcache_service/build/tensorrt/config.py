@@ -57,8 +57,11 @@ def _set_target(trt: Any, config: Any, target: Target) -> None:
 
 def add_profiles(builder: Any, network: Any, config: Any, spec: BuildSpec, inputs: tuple[InputSpec, ...]) -> None:
     # Paired by position: the parser renames an input that is also an output.
-    tensors = {tensor.name: network.get_input(index) for index, tensor in enumerate(inputs)}
-    specs = {tensor.name: replace(tensor, sets_a_shape=tensors[tensor.name].is_shape_tensor) for tensor in inputs}
+    tensors = {model_input.name: network.get_input(index) for index, model_input in enumerate(inputs)}
+    specs = {
+        model_input.name: replace(model_input, sets_a_shape=tensors[model_input.name].is_shape_tensor)
+        for model_input in inputs
+    }
     for index, profile in enumerate(spec.profiles or [{}]):
         where = f"profiles[{index}]"
         require_ranges(profile, list(specs.values()), where if spec.profiles else None)
@@ -69,9 +72,9 @@ def add_profiles(builder: Any, network: Any, config: Any, spec: BuildSpec, input
 def _profile(builder: Any, profile: Profile, specs: dict[str, InputSpec], tensors: dict[str, Any], where: str) -> Any:
     result = builder.create_optimization_profile()
     for name, given in profile.items():
-        tensor = specs[name]
-        (check_value_range if tensor.sets_a_shape else check_shape_range)(tensor, given, where)
-        set_range = result.set_shape_input if tensor.sets_a_shape else result.set_shape
+        model_input = specs[name]
+        (check_value_range if model_input.sets_a_shape else check_shape_range)(model_input, given, where)
+        set_range = result.set_shape_input if model_input.sets_a_shape else result.set_shape
         try:
             set_range(tensors[name].name, given.min, given.optimum, given.max)
         except (ValueError, RuntimeError, TypeError) as error:

@@ -28,7 +28,7 @@ _MISSING_PARTS = {
 
 
 class NotBuiltError(Exception):
-    """TensorRT refused a model, for a cause that trials may find. `error` is what its messages alone tell."""
+    """TensorRT refused a model, and trial builds may find the cause. `error` is based on its messages alone."""
 
     def __init__(self, error: TrtcacheError, tensorrt_said: str) -> None:
         super().__init__(error.detail)
@@ -53,7 +53,7 @@ def parse_failure(parser: Any, plugins: Collection[str]) -> NotBuiltError:
 
 
 def build_failure(errors: list[str], warnings: list[str], *, has_profiles: bool) -> NotBuiltError | TrtcacheError:
-    """An error of trtcache's own where the messages leave nothing to find out."""
+    """Return a final error if the messages show the cause, and otherwise a NotBuiltError to be diagnosed."""
     errors = messages.causes(errors)
     text, quoted = " ".join(errors), said(errors)
     if _NOT_ON_DLA.search(text):
@@ -103,5 +103,5 @@ def load_error(what: str, errors: list[str]) -> TrtcacheError:
 
 
 def notable_warnings(warnings: list[str]) -> list[str]:
-    """Those that mean that the engine takes fewer shapes than its profiles say."""
+    """Keep the warnings which mean that the engine accepts fewer shapes than its profiles say."""
     return [f"TensorRT: {gist(warning)}." for warning in dict.fromkeys(warnings) if BAD_PROFILE.search(warning)]

@@ -11,7 +11,7 @@ _TYPE_NAMES = {"BF16": "BFloat16", "UINT8": "UInt8", "FP8": "FP8", "FP4": "FP4",
 def describe_network(
     trt: Any, network: Any, profiles: Sequence[Profile], input_names: Mapping[str, str]
 ) -> list[dict[str, Any]]:
-    """`input_names` leads from the names in the profiles to those in the network, in the order of its inputs."""
+    """Describe the inputs and outputs. `input_names` maps the model's names to the network's, in input order."""
     described = []
     for place, name in enumerate(input_names):
         tensor = network.get_input(place)
@@ -29,7 +29,7 @@ def describe_network(
 
 
 def as_loaded(engine: Any, described: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """With what only the engine knows for sure."""
+    """Correct the descriptions with the types, shapes, locations and formats of the loaded engine."""
     return [
         tensor
         | {
@@ -66,7 +66,7 @@ def _type_name(dtype: Any) -> str:
 
 
 def set_layouts(trt: Any, network: Any, inputs: Mapping[int, str], outputs: Mapping[int, str]) -> None:
-    """The layouts are given by the places of the tensors among the model's inputs and outputs."""
+    """Set memory layouts. Tensors are given by their index among the model's inputs or outputs."""
     for tensor_at, layouts in ((network.get_input, inputs), (network.get_output, outputs)):
         for place, layout in layouts.items():
             tensor_at(place).allowed_formats = 1 << int(getattr(trt.TensorFormat, layout.upper()))

@@ -34,8 +34,8 @@ class LoadedEngine:
         if options.dla_core is not None:
             self._runtime.DLA_core = options.dla_core
         with built.path.open("rb") as file:
-            self._spec = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._engine = engine = self._runtime.deserialize_cuda_engine(self._spec)
+            self._plan = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._engine = engine = self._runtime.deserialize_cuda_engine(self._plan)
         self._expect(engine is not None, "does not load")
         if options.strip_weights:
             refitter = trt.Refitter(engine, backend.logger)
@@ -65,7 +65,7 @@ class LoadedEngine:
         return as_loaded(self._engine, self._built.io_tensors)
 
     def obstacle(self) -> str | None:
-        """Why trtcache cannot run it, if so."""
+        """The reason why trtcache cannot run this engine, or None if it can."""
         for name in self._names:
             if (dtype := self._engine.get_tensor_dtype(name).name) not in NUMPY_TYPES:
                 return f"{name!r} has the type {dtype}"
@@ -78,7 +78,7 @@ class LoadedEngine:
         return bool(self._engine.is_shape_inference_io(self._built.input_names[model_input]))
 
     def run(self, profile: int, feed: Mapping[str, Array]) -> dict[str, Array]:
-        """`feed` is by the model's names, and in its types and plain layout. So is the result, but for the types."""
+        """Run the engine. `feed` has the model's names and types. Inputs and outputs are in the linear layout."""
         context = self._context
         self._backend.logger.clear()
         self._memory.clear()
@@ -131,7 +131,7 @@ class LoadedEngine:
 
     def _bind_output(self, name: str) -> None:
         shape = tuple(self._context.get_tensor_shape(name))
-        if -1 in shape:  # the data decides it, as after NonZero
+        if -1 in shape:  # The shape depends on the data, as after NonZero.
             self._expect(self._context.set_output_allocator(name, self._allocator), f"takes no allocator for {name!r}")
         else:
             stored = self._empty(name, shape)

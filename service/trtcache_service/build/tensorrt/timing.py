@@ -24,7 +24,7 @@ def shared_timings(backend: Backend, config: Any) -> Iterator[None]:
         backend.log.write("info", "TensorRT does not take the stored timing cache, so it will be replaced.")
         cache = config.create_timing_cache(b"")
         config.set_timing_cache(cache, ignore_mismatch=False)
-    backend.logger.errors.clear()  # of a cache that was passed over; they would be taken for the build's
+    backend.logger.errors.clear()  # Errors about a rejected timing cache must not be blamed on the build.
 
     yield
 
@@ -35,5 +35,5 @@ def shared_timings(backend: Backend, config: Any) -> Iterator[None]:
 
     try:
         stored.update(merge)
-    except OSError as error:  # the engine is worth more
+    except OSError as error:  # The build must not fail over its timing cache.
         backend.log.write("warning", f"The timing cache could not be stored: {error}")

@@ -42,7 +42,7 @@ class TrialSetup:
 
     target: Target
     weights_dir: Path
-    gpu: Gpu | None = None  # the worker has the turn to use it
+    gpu: Gpu | None = None  # The worker holds this GPU's lock.
     plugins: LoadedPlugins = field(default_factory=LoadedPlugins)
 
 
@@ -57,7 +57,7 @@ class BuildSettings:
 @dataclass(frozen=True)
 class ParseResult:
     faults: dict[str, str]  # the reason by node name; "" for a fault that is no node's
-    shape_inputs: frozenset[str] = frozenset()  # those whose values decide a shape
+    shape_inputs: frozenset[str] = frozenset()  # the inputs whose values decide a shape
     outputs: dict[str, Fact] = field(default_factory=dict)
 
 

@@ -58,7 +58,7 @@ class Trials:
         return self._ask(Session.parse, model, on_crash=ParseResult({"": CRASHES}))
 
     def build(self, model: onnx.ModelProto, settings: BuildSettings) -> BuildFault | None:
-        """None if an engine is built."""
+        """Try a build. Return its fault, or None if it succeeds."""
         self.builds += 1
         return self._ask(Session.build, model, settings, on_crash=_CRASH)
 

@@ -1,4 +1,4 @@
-"""Build options from a file and from flags. Flags win."""
+"""Parsing the flags whose values have a syntax of their own, such as shapes, formats and labels."""
 
 import re
 import shlex
@@ -31,7 +31,7 @@ def parse_profiles(shapes: list[str], profiles: list[str]) -> list[dict[str, Any
 
 
 def _parse_shape(flag: str) -> tuple[str, dict[str, list[int]]]:
-    # At the last "=", as names hold colons, commas and anything else.
+    # Split at the last "=", because an input's name can hold any character.
     name, _, text = flag.rpartition("=")
     shapes = text.lower().replace(" ", "").split(",")
     if not name or len(shapes) > 3 or not all(map(_SHAPE.fullmatch, shapes)):

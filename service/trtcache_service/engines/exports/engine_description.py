@@ -1,4 +1,4 @@
-"""What an export says of its engine, read from the engine's info."""
+"""The facts about an engine that its exports need, read from the engine info."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -20,7 +20,7 @@ class IoTensor:
     @classmethod
     def of(cls, members: dict[str, Any]) -> Self:
         profiles = members["ProfileInfo"]
-        # Prose, such as "Row major linear FP32 format (kLINEAR)". The DLA's own linear layout has padding.
+        # A format is prose, such as "Row major linear FP32 format (kLINEAR)". The DLA's linear layout has padding.
         formats = [profile.get("Format", "linear").lower() for profile in profiles]
         return cls(
             name=members["Name"],
@@ -39,14 +39,14 @@ class Plugin:
     name: str
     # `open`: opening the library is enough. `load_library`: TensorRT must call its getCreators. `import`: it is Python.
     loading: Literal["open", "load_library", "import"]
-    can_be_embedded: bool  # or is no plugin itself, and so does not stand in the way
+    can_be_embedded: bool  # also true for a mere dependency of a plugin
 
     @classmethod
     def of(cls, members: dict[str, Any]) -> Self:
         style, name = members.get("style"), members["name"]
         if style == "python":
             return cls(name, "import", can_be_embedded=False)
-        # One with no operators is only linked to a plugin.
+        # A library with no operators is only a dependency of a plugin.
         needs_call = style == "dynamic" and members["operators"] and not members.get("self_registering")
         return cls(name, "load_library" if needs_call else "open", can_be_embedded=style != "static")
 
@@ -65,7 +65,7 @@ class EngineDescription:
     def of(
         cls, key: str, target: Target, builder: BuilderOptions, info: dict[str, Any], *, embeds_plugins: bool = False
     ) -> Self:
-        """`embeds_plugins` is the request's. The info leaves out an embedded plugin that the graph does not use."""
+        """`embeds_plugins` comes from the request, as the info omits embedded plugins that are unused."""
         inputs, outputs = (
             [IoTensor.of(it) for it in info["I/O Tensors"] if it["IOMode"] == mode] for mode in ("Input", "Output")
         )

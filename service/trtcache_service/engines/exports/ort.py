@@ -8,7 +8,7 @@ from trtcache.target import WINDOWS, Target
 from trtcache_service.engines.exports.engine_description import EngineDescription, IoTensor
 
 _DOMAIN = "com.microsoft"
-_OPSET, _IR_VERSION = 21, 10  # the first with every type below
+_OPSET, _IR_VERSION = 21, 10  # the first versions that have every type below
 _LOADING = {
     "open": "ctypes.CDLL({!r})",
     "load_library": "TensorRT's get_plugin_registry().load_library({!r})",
@@ -27,7 +27,7 @@ _TYPES = {
 
 
 def context_model(subject: EngineDescription, name: str, engine_file: str) -> bytes:
-    """`engine_file` lies beside the model."""
+    """Serialize the model. `engine_file` is the name of the engine's file, in the same folder as the model."""
     subject.check_has_weights("ONNX Runtime")
     _check_has_no_host_code(subject)
     target = subject.target
@@ -89,7 +89,7 @@ def _check_has_no_host_code(subject: EngineDescription) -> None:
 
 
 def _architecture(target: Target) -> str | None:
-    """The attribute cannot name several, and serves only for a warning, so it is then left out."""
+    """The `hardware_architecture` attribute. None for several architectures, which the attribute cannot express."""
     if target.hardware_compatibility == "ampere_plus":
         return "80+"
     return target.compute_capability[0].replace(".", "") if len(target.compute_capability) == 1 else None

@@ -64,14 +64,14 @@ def _check_plugins(subject: EngineDescription) -> None:
 
 
 def _largest_batch(subject: EngineDescription) -> int:
-    """0 unless Triton may join requests along the first axis of every tensor."""
+    """Triton's max_batch_size. It is 0 unless Triton may join requests along the first axis of every tensor."""
     # With batches, Triton puts the batch size before the values of a shape tensor, where the model has none.
     if not subject.inputs or any(tensor.dims[:1] != [-1] or tensor.is_shape for tensor in subject.tensors):
         return 0
     first, *others = ([(low[0], high[0]) for low, high in tensor.ranges] for tensor in subject.inputs)
     if any(other != first for other in others):
         return 0
-    # It may make a batch of any size up to the limit, so some profile must take each.
+    # Triton may make a batch of any size up to the limit, so every such size must fit a profile.
     reach = 0
     for low, high in sorted(first):
         if low > reach + 1:
