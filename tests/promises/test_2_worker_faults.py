@@ -78,13 +78,13 @@ def test_a_fault_at_each_of_the_workers_own_writes(folder, in_callbacks):
     def test():
         _, desk = attempt("undisturbed", lambda say: stepping(lambda step: say(_name(step))))
         names = [name for name in dict.fromkeys(desk.worker.said) if name.startswith(("write", "fsync"))]
-        names = [name for name in names if ("build.log:" in name and "callbacks" in name) == in_callbacks]
+        names = [name for name in names if ("process.log:" in name and "callbacks" in name) == in_callbacks]
         assert len(names) >= 2
         for count, name in enumerate(names):
             for number, lasting, code in [(errno.ENOSPC, True, "cache_full"), (errno.EIO, False, "unavailable")]:
                 outcome, desk = attempt(f"{count}-{number}", failing(name, number, lasting))
                 # A build may go on without a line of its log.
-                assert outcome == code or (outcome == "ready" and "build.log:" in name and not lasting), name
+                assert outcome == code or (outcome == "ready" and "process.log:" in name and not lasting), name
                 with Desk(desk.folder) as again:
                     again.build(order)
 

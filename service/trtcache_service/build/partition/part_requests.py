@@ -23,6 +23,7 @@ from trtcache.graph.skeleton import MODEL_FILE
 from trtcache.keys.specs import SCALES_SUPPLIED
 from trtcache.options import BuilderOptions, Options
 from trtcache.parts import Part
+from trtcache.precisions import PRECISIONS
 from trtcache.request import validate
 from trtcache_calibration.cast.convert import cast, require_own_precision
 from trtcache_calibration.data.archives import MAX_FILES
@@ -124,7 +125,7 @@ class _EnginePart:
         """
         asked = self._whole.options
         precision, remainder, table = asked.precision, asked.remainder, None
-        if precision == "int8" and not self.has_int8_qdq:
+        if PRECISIONS[precision].needs_calibration and not self.has_int8_qdq:
             scales = self._scales()
             if is_quantized or not choose_layers(self._model, scales, self._keep_float).layers:
                 precision = remainder
@@ -133,7 +134,8 @@ class _EnginePart:
                 table.write_text(format_table(scales, SCALES_SUPPLIED), "utf-8")
         if precision in ("fp16", "bf16") and not self._can_cast(precision):
             precision = "fp32"
-        if precision != "int8" or (remainder == "fp16" and self.has_int8_qdq and not self._can_cast("fp16")):
+        is_quantized = PRECISIONS[precision].is_quantized
+        if not is_quantized or (remainder == "fp16" and self.has_int8_qdq and not self._can_cast("fp16")):
             remainder = "fp32"
 
         members = asked.model_dump(mode="json", exclude_defaults=True, exclude=_APPLIED)
