@@ -25,7 +25,8 @@ import psutil
 import servers
 from models import write_products, write_resnet50
 
-from trtcache.store.layout import MANIFEST
+from trtcache.store.disk.layout import Layout
+from trtcache.store.names import MANIFEST
 from trtcache.store.store import Store
 
 SHAPES = {"min": [1, 3, 224, 224], "opt": [8, 3, 224, 224], "max": [32, 3, 224, 224]}
@@ -208,15 +209,16 @@ def _fill(cache, total, model, weights):
     with servers.trtcache(cache) as server:
         key = server.post(model, {}, weights)["key"]
     store = Store(cache)
+    layout = Layout(cache)
     manifest = store.entries.manifest(key)
-    contents = {name: (store.layout.entry(key) / name).read_bytes() for name in manifest.files}
+    contents = {name: (layout.entry(key) / name).read_bytes() for name in manifest.files}
     others = [hashlib.sha256(str(number).encode()).hexdigest() for number in range(total - 1)]
     for other in others:
-        (folder := store.layout.entry(other)).mkdir(parents=True)
+        (folder := layout.entry(other)).mkdir(parents=True)
         for name, content in contents.items():
             (folder / name.replace(key, other)).write_bytes(content)
         files = {name.replace(key, other): it for name, it in manifest.files.items()}
-        copy = manifest.model_copy(update={"plan": manifest.spec.model_copy(update={"key": other}), "files": files})
+        copy = manifest.model_copy(update={"spec": manifest.spec.model_copy(update={"key": other}), "files": files})
         (folder / MANIFEST).write_bytes(copy.dump())
     for path in cache.glob("v1/index.sqlite*"):
         path.unlink()

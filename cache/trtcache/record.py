@@ -65,6 +65,7 @@ class JobRecord(BaseModel):
     cached: bool = Field(False, description="The result was already in the cache when this request came.")
     graph_hash: str
     key_parts: dict[str, Any] = Field(description="Everything that the key covers.")
+    queue_position: int | None = Field(None, description="While the job is queued, its place in line. 1 is next.")
     progress: Progress | None = None
     created_at: datetime | None = Field(
         None, description="When the result was stored. Until then, when the job was accepted."

@@ -23,15 +23,11 @@ from trtcache.errors import TrtcacheError
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, Record, Stats
 from trtcache.request import validate
-from trtcache.store.cleaning import tidy
-from trtcache.store.listing import Filter
-from trtcache.target import AvailableTarget
-from trtcache.upkeep import Pruning, Verification
-from trtcache_service.engines import upkeep
-from trtcache_service.engines.aliases import Expected
+from trtcache.store.index.listing import Filter
+from trtcache.store.operations.references import ExpectedState
+from trtcache_service.engines.calibrations import convert_table
 from trtcache_service.engines.local_files import Submit, submit_files
 from trtcache_service.engines.service import EngineService
-from trtcache_service.engines.stats import cache_stats
 from trtcache_service.engines.ticket import AnyRecord, Ticket
 
 if TYPE_CHECKING:
@@ -109,8 +105,7 @@ class LocalCache(EngineService):
 
     def locate(self, key: str) -> str:
         """Return the folder of an engine's files, after downloading them if only the bucket has them."""
-        self.store.fetch_entry(key)
-        return str(self.store.layout.entry(key))
+        return str(self.store.entries.folder(key))
 
     def info(self, key: str) -> dict[str, Any]:
         with self.files.info(hex_digest(key)).file as file:
@@ -121,18 +116,16 @@ class LocalCache(EngineService):
             return file.read().decode(errors="replace")
 
     def table(self, of: str | CalibrationRecord, format: Any = "tensorrt", header: str | None = None) -> bytes:
-        from trtcache_service.engines.table_forms import convert_table
-
         text = self.files.table(hex_digest(of)) if isinstance(of, str) else self.calibrations.table(of.key)
         return convert_table(text, format, header)
 
     def engines(self, **filters: str | Sequence[str] | None) -> Iterator[Record]:
         fields = {"label": "labels", "q": "search"}
         given: dict[str, Any] = {fields.get(name, name): value for name, value in filters.items() if value}
-        self.store.inventory.reconcile()
+        self.store.update_index()
         cursor = None
         while True:
-            page = self.list(Filter(**given), cursor, _PAGE_ITEMS)
+            page = self.page(Filter(**given), cursor, _PAGE_ITEMS)
             yield from page.items
             if (cursor := page.next) is None:
                 return
@@ -143,27 +136,18 @@ class LocalCache(EngineService):
     def alias(self, name: str) -> Alias:
         return self.aliases.get(name)
 
-    def set_alias(self, name: str, keys: Sequence[str], *, expected: Expected = None) -> Alias:
+    def set_alias(self, name: str, keys: Sequence[str], *, expected: ExpectedState = None) -> Alias:
         return self.aliases.set(name, list(map(hex_digest, keys)), expected)[0]
 
-    def roll_back_alias(self, name: str, to: int | None = None, *, expected: Expected = None) -> Alias:
+    def roll_back_alias(self, name: str, to: int | None = None, *, expected: ExpectedState = None) -> Alias:
         return self.aliases.roll_back(name, to, expected)
 
-    def delete_alias(self, name: str, *, expected: Expected = None) -> None:
+    def delete_alias(self, name: str, *, expected: ExpectedState = None) -> None:
         self.aliases.delete(name, expected)
 
-    def verify(self, *, dry_run: bool = False) -> Verification:
-        return upkeep.verify(self, dry_run=dry_run)
-
-    def prune(self, *, max_size: str | None = None, unused_for: str | None = None, dry_run: bool = False) -> Pruning:
-        return upkeep.prune(self, max_size, unused_for, dry_run=dry_run)
-
     def stats(self) -> Stats:
-        self.store.inventory.reconcile()
-        return cache_stats(self.store)
-
-    def targets(self) -> list[AvailableTarget]:
-        return self.host.targets()
+        self.store.update_index()
+        return super().stats()
 
     def _submit_files(self, submit: Submit[_Answer], submission: Submission) -> _Answer:
         return submit_files(self.store, submit, submission.request, lambda: submission.files)
@@ -173,12 +157,12 @@ class LocalCache(EngineService):
     ) -> AnyRecord:
         if not ticket.record.is_active:
             return ticket.answer()
-        tidy(self.store)  # Without a server, nothing else cleans up the cache.
+        self.store.tidy()  # Without a server, nothing else cleans up the cache.
         return ticket.answer(self._wait_for_job(read, ticket.record.key, progress))
 
     def _wait_for_job(self, read: Callable[[str], AnyRecord], key: str, progress: OnProgress | None) -> AnyRecord:
         ended = threading.Event()
-        with self.runner.listening(key, ended.set), closing(self.follow(key)) as feed:
+        with self.runner.listening(key, ended.set), closing(self.store.jobs.follow(key)) as feed:
             while True:
                 ended.clear()
                 record = read(key)

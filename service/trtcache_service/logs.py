@@ -1,5 +1,6 @@
-"""The service's log: one JSON object on each line, with the request and the key that it is about."""
+"""The service's log: one JSON object on each line, with the id of the request and the key that the line is about."""
 
+import functools
 import json
 import logging
 import re
@@ -10,24 +11,29 @@ from typing import Any
 
 from trtcache_service.tokens import TOKEN_PATTERN
 
-# Threads that serve a request inherit it, and a build takes it from its job.
+# These fields are added to every line. A request's threads inherit them, and a build takes them from its job.
 context: ContextVar[dict[str, Any]] = ContextVar("log_context")
 
 _TOKEN = re.compile(TOKEN_PATTERN)
 _encode = json.JSONEncoder(default=str).encode
 
 
+@functools.lru_cache(maxsize=2)
+def _format_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
 def format_line(when: float, level: str, message: str, fields: dict[str, Any]) -> str:
-    stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(when)) + f".{int(when % 1 * 1000):03}Z"
+    stamp = f"{_format_second(int(when))}.{int(when % 1 * 1000):03}Z"
     line = _encode({"time": stamp, "level": level, "message": message, **fields})
-    return _TOKEN.sub("[token]", line)  # one that was pasted into a path or a label
+    return _TOKEN.sub("[token]", line) if "trtc_" in line else line  # A user may paste a token into a path or a label.
 
 
 def write_line(message: str, fields: dict[str, Any]) -> None:
-    """For the line of each request, where the logging module would cost as much as a hit."""
+    """Write a line without the logging module, which would take as long as a whole cache hit."""
     try:
         sys.stderr.write(format_line(time.time(), "info", message, fields) + "\n")
-    except OSError:  # a full disk under the log must not fail the request
+    except OSError:  # A full disk under the log must not fail the request.
         return
 
 

@@ -40,6 +40,7 @@ class Settings(BaseSettings):
     max_size: ByteSize | None = Field(None, gt=0, lt=2**62)
     max_upload: ByteSize = Field(ByteSize(64 * 10**9), gt=0)
     max_builds: int = Field(2, ge=1)
+    max_total_builds: int | None = Field(None, ge=1)
     max_queue: int = Field(256, ge=1)
     build_timeout: float = Field(14400, gt=0)
     build_memory: ByteSize | None = Field(None, gt=0)

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from trtcache.client.submission import Submission
 from trtcache.errors import ExternalDataMissingError, InvalidModelError, NotFoundError, TrtcacheError, UnavailableError
 from trtcache.graph.locations import files_beside
 from trtcache.options import Options
+from trtcache.support.temporary import temporary_folder
 
 if TYPE_CHECKING:
     from trtcache.graph.model import Model
@@ -43,7 +43,7 @@ def submission_of(model: str, options: Options, **parts: Path | None) -> Iterato
             if part.endswith("_data") and path.is_dir():
                 from trtcache_calibration.data.archives import pack_folder
 
-                files[part] = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtcache-")), f"{part}.zip")
+                files[part] = Path(stack.enter_context(temporary_folder()), f"{part}.zip")
                 pack_folder(path, files[part])
         if model.lower().startswith(_HUB_PREFIX):
             from trtcache_service.sources import open_source

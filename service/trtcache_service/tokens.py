@@ -1,4 +1,4 @@
-"""The file of bearer tokens. It holds their SHA-256, which is enough for 256 random bits."""
+"""The file of bearer tokens. It stores their SHA-256. A token has 256 random bits, so no slower hash is needed."""
 
 import hashlib
 import os
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtcache.errors import InvalidOptionsError, NotFoundError
-from trtcache.store.durable import sync
+from trtcache.support.durable import sync
 from trtcache.support.file_lock import Lock
 from trtcache.support.text import decode_text
 
-SCOPES = ("read", "build", "admin")  # each includes those before it
+SCOPES = ("read", "build", "admin")  # Each scope includes the scopes before it.
 TOKEN_PATTERN = r"trtc_[A-Za-z0-9_-]{43}"
 
 _NAME = re.compile(r"[\w.@-]{1,64}")
@@ -33,7 +33,7 @@ def hash_token(token: bytes) -> str:
 
 
 def read_grants(path: Path) -> dict[str, Grant]:
-    """By the hash of the token."""
+    """Read what each token may do, by the token's hash."""
     return dict(filter(None, (_parse(line, number, path) for number, line in enumerate(_lines(path), start=1))))
 
 
@@ -73,7 +73,7 @@ def _lines(path: Path) -> list[str]:
 def _parse(line: str, number: int, path: Path) -> tuple[str, Grant] | None:
     if not (text := line.partition("#")[0].strip()):
         return None
-    if (match := _LINE.fullmatch(text)) is None:  # the line is not shown, as it may be a token itself
+    if (match := _LINE.fullmatch(text)) is None:  # The error does not show the line, which may be a token.
         raise InvalidOptionsError(
             f"Line {number} of the tokens file {path} is not `sha256:<64 hex digits> <read, build or admin> <name>`. "
             "Remove it; `trtcache token create` writes such lines."
@@ -90,7 +90,7 @@ def _write(path: Path, lines: list[str]) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         partial.touch(0o600)
-        if path.exists():  # the service may run as another user than this command
+        if path.exists():  # The owner and mode are kept, since the service may run as another user.
             old = path.stat()
             partial.chmod(old.st_mode)
             if os.getuid() == 0:

@@ -1,4 +1,4 @@
-"""Nodes in this process that share a bucket. No chore runs, so a test decides when each hears of the others."""
+"""Nodes in this process that share a bucket. No periodic task runs, so a test decides when each hears of the others."""
 
 import io
 import os
@@ -11,6 +11,7 @@ from urllib3 import HTTPResponse
 
 from tests.fleet.bucket_server import NAME
 from tests.support.desk import Desk, quick_folder, recording
+from trtcache.store.bucket.prune import BucketPruner
 from trtcache.store.outage import BucketDownError
 from trtcache.store.store import Store
 
@@ -46,7 +47,7 @@ class Node(Desk):
 
     @contextmanager
     def _listening(self, event, listener):
-        objects = self.store.objects
+        objects = self.tier.objects
         emitters = [client.meta.events for client in (objects._client, objects.transfer_client)]
         for it in emitters:
             it.register(f"{event}.s3", listener)
@@ -56,10 +57,13 @@ class Node(Desk):
             for it in emitters:
                 it.unregister(f"{event}.s3", listener)
 
-    def do_chores(self):
-        for chore in self.store.chores():
+    def run_periodic_tasks(self):
+        for task in self.tier.periodic_tasks():
             with suppress(BucketDownError):  # as a server, which logs it and goes on
-                chore()
+                task()
+
+    def prune_bucket(self):
+        return BucketPruner(self.directory, self.tier, 0).run(dry_run=False)
 
 
 def refusal(status, code):

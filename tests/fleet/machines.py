@@ -11,7 +11,7 @@ from trtcache.graph.model import Model
 from trtcache.graph.summarise import summarise
 from trtcache.keys.resolve import resolve_calibration
 from trtcache.request import BuildRequest
-from trtcache.store.store import Store
+from trtcache.store.directory import Directory
 
 WORKER_TIMEOUT, QUEUE_PATIENCE = 4, 1
 
@@ -129,7 +129,7 @@ class Farm:
         digests = {"calibration_data": models.digest(data)} if data is not None else {}
         request = BuildRequest(model=models.digest(model), options={"precision": "int8"}, **digests)
         table = resolve_calibration(request, summarise(Model(path), {})).calibration
-        with Store(worker.cache / "worker").locks.calibrating((table.statistics or table).key):
+        with Directory(worker.cache / "worker", None).locks.calibrating((table.statistics or table).key):
             yield
 
 

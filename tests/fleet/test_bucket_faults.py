@@ -12,13 +12,13 @@ from tests.support.desk import Order, flip
 from tests.support.production import SIDE_FILES, Production, matching
 from trtcache.errors import BlobMissingError, InUseError, InvalidOptionsError, NotFoundError, UnavailableError
 from trtcache.store import outage
-from trtcache.store.audit import audit
-from trtcache.store.bucket import collecting, transfers
+from trtcache.store.bucket import prune as collecting
+from trtcache.store.bucket import transfers
 from trtcache.store.bucket.objects import Objects
-from trtcache.store.cleaning import clean
-from trtcache.store.layout import engine_name
+from trtcache.store.names import engine_name
 from trtcache.store.outage import BucketDownError
 from trtcache.support.checksums import DamagedError, FileDigest
+from trtcache.support.retry import Backoff
 
 pytestmark = pytest.mark.fleet
 
@@ -27,13 +27,13 @@ def test_a_damaged_copy_is_fetched_again_and_the_bucket_is_left_alone(fleet):
     node, order = fleet.node(), Order("int8")
     record = node.build(order)
     key, engine, before = record.key, node.engine(record.key), fleet.names("engines/")
-    entry, table = node.layout.entry(key), next(node.layout.calibration(record.calibration.key).glob("*.cache"))
+    entry, table = node.layout.entry(key), next(node.layout.item("calibration", record.calibration.key).glob("*.cache"))
     for path in (entry / engine_name(key), entry / "manifest.json", table):
         flip(path)
         assert node.submit(order).cached
         assert node.engine(key) == engine
     flip(entry / engine_name(key))
-    assert [(it.kind, it.key) for it in audit(node.store) if it.fault] == [("engines", key)]
+    assert [(it.kind, it.key) for it in node.store.verify() if it.fault] == [("engines", key)]
     assert (node.listed(), node.engine(key), node.builds, fleet.names("engines/")) == ([key], engine, 1, before)
 
 
@@ -78,7 +78,7 @@ def test_an_alias_that_cannot_be_read_protects_its_engine_in_the_bucket(fleet, m
     for name in fleet.names("aliases/"):
         fleet.write(name, b"")
     monkeypatch.setattr(collecting, "GRACE_SECONDS", -5)
-    clean(node.store, unused_for=-5)
+    node.store.prune(unused_for=-5)
     with pytest.raises(InUseError, match="may be in the alias"):
         node.service.delete(production.key)
     assert ([it.damaged for it in node.service.aliases.all()], node.engine(production.key)) == (
@@ -92,7 +92,7 @@ def test_verify_finds_what_the_bucket_has_lost(fleet):
     whole, lost = node.build(Order()).key, node.build(Order()).key
     fleet.delete(fleet.name("engines/", engine_name(lost)))
     for dry_run, listed in ((True, [lost, whole]), (False, [whole])):
-        assert [(it.kind, it.key) for it in audit(node.store, dry_run=dry_run) if it.fault] == [
+        assert [(it.kind, it.key) for it in node.store.verify(dry_run=dry_run) if it.fault] == [
             ("bucket/engines", lost)
         ]
         assert node.listed() == listed
@@ -110,7 +110,7 @@ def test_a_damaged_upload_in_the_bucket_is_asked_for_again(fleet):
 
 @pytest.mark.parametrize("size", [10, 2 << 20, 16 << 20])
 def test_wrong_bytes_never_become_an_object(fleet, size):
-    objects, path = fleet.node().store.objects, fleet.folder / "file"
+    objects, path = fleet.node().tier.objects, fleet.folder / "file"
     path.write_bytes(bytes(size))
     with pytest.raises(DamagedError):
         transfers.upload(objects, "blobs/file", path, FileDigest(size=size, sha256="0" * 64))
@@ -120,15 +120,15 @@ def test_wrong_bytes_never_become_an_object(fleet, size):
 @pytest.mark.parametrize("is_kept", [True, False])
 def test_a_job_outlasts_a_lost_answer_to_each_of_its_writes(fleet, monkeypatch, is_kept):
     node, other, order = fleet.node(), fleet.node(), Order("int8", use_static_engine=is_kept, labels={"a": "1"})
-    key, objects, seen = node.submit(order).key, node.store.objects, set()
-    monkeypatch.setattr(outage, "_RETRY_SECONDS", 0)
+    key, objects, seen = node.submit(order).key, node.tier.objects, set()
+    monkeypatch.setattr(outage, "_BACKOFF", Backoff(0, 0))
 
     def losing(write):
         def lose_first_answer(name, *arguments):
             answer = write(name, *arguments)
             if (which := (write.__name__, name.partition(".")[0])) not in seen:
                 seen.add(which)
-                assert not other.store.remote.entries.find(key).manifest or other.engine(key)
+                assert not other.tier.bucket.entries.find(key).manifest or other.engine(key)
                 raise BucketDownError("The answer was lost.")
             return answer
 
@@ -138,7 +138,7 @@ def test_a_job_outlasts_a_lost_answer_to_each_of_its_writes(fleet, monkeypatch, 
         monkeypatch.setattr(objects, write.__name__, losing(write))
     node.work()
     monkeypatch.undo()
-    node.store.remote.make_up()
+    node.tier.bucket.finish_interrupted()
     assert {name.partition("/")[0] for _, name in seen} >= {"calibration", "engines", "labels", "locks", "changes"}
     assert (other.listed(labels=["a=1"]), node.builds, fleet.names("locks/")) == ([key], 1, [])
     assert other.service.record(key) == node.service.record(key)
@@ -195,10 +195,9 @@ def test_a_bucket_that_cannot_be_used_is_refused_with_the_remedy(fleet, bucket_s
 def test_one_machine_imports_nothing_of_the_bucket(tmp_path):
     script = """
 import pathlib, sys
-from trtcache.store.cleaning import clean
-from trtcache.store.opening import open_store
-(store := open_store(pathlib.Path(sys.argv[1]))).open()
-clean(store)
+from trtcache.store.store import Store
+(store := Store(pathlib.Path(sys.argv[1]))).open()
+store.prune()
 print([name for name in sys.modules if "boto" in name or "bucket" in name])
 """
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "[]\n"

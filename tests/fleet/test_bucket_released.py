@@ -9,11 +9,10 @@ from tests.support import models
 from tests.support.paths import FIXTURES
 from trtcache.keys.resolve import resolve_build
 from trtcache.request import BuildRequest
-from trtcache.store.audit import audit
-from trtcache.store.cleaning import clean
 from trtcache.target import AvailableTarget
 from trtcache_service.engines.histograms import histograms
 from trtcache_service.engines.intake import Intake
+from trtcache_service.engines.model_reader import ModelReader
 
 pytestmark = pytest.mark.fleet
 
@@ -36,16 +35,18 @@ def test_an_empty_node_serves_all_of_v1_and_each_request_keeps_its_key(fleet):
         assert node.files.layers(manifest)
         built_for = manifest.spec.target.model_dump()
         target = AvailableTarget(**built_for | {"compute_capability": ["8.9"]})
-        assert resolve_build(request, Intake(node.store, request, {}).summary, target).key == key
+        assert (
+            resolve_build(request, Intake(node.store, ModelReader(node.store), request, {}).summary, target).key == key
+        )
     assert node.files.table(int8) == next(data for name, data in released.items() if name.endswith(".cache"))
     assert histograms(node.store, node.files, int8, None).histogram
     node.files.saved_model(int8).file.close()
     uploads = [models.digest(data) for name, data in released.items() if name.startswith("blobs/")]
-    assert [models.digest(path.read_bytes()) for path in node.store.blobs.paths(uploads, {}).values()] == uploads
+    assert [models.digest(path.read_bytes()) for path in node.store.uploads.paths(uploads).values()] == uploads
     record, alias = node.service.record(plain), node.service.aliases.get("detector:prod")
     assert (record.pinned, record.labels) == (True, {"team": "vision"})
     assert (alias.keys, [it.keys for it in alias.history]) == ([plain], [[int8]])
 
-    assert [finding for finding in audit(node.store) if finding.fault] == clean(node.store) == []
+    assert [finding for finding in node.store.verify() if finding.fault] == node.store.prune() == []
     assert {name: fleet.read(name) for name in released} == released
     assert node.service.aliases.roll_back("detector:prod").keys == [int8]

@@ -17,7 +17,7 @@ from trtcache.errors import (
 )
 from trtcache.record import Failure
 from trtcache.store.bucket import objects
-from trtcache.store.layout import info_name
+from trtcache.store.names import info_name
 from trtcache_service.engines.histograms import histograms
 
 pytestmark = pytest.mark.fleet
@@ -52,14 +52,14 @@ def test_an_empty_node_lists_and_serves_everything_and_fetches_only_what_is_read
 
 def test_racing_publishers_leave_one_whole_entry(fleet):
     first, second, order = fleet.node(), fleet.node(), Order()
-    shelf = second.store.remote.entries
-    replace = shelf.replace
+    manifests = second.tier.bucket.entries
+    replace = manifests.replace
 
     def lose_at_the_last_moment(*arguments):
         first.build(order)
         return replace(*arguments)
 
-    shelf.replace = lose_at_the_last_moment
+    manifests.replace = lose_at_the_last_moment
     record = second.build(order)
     assert (first.builds, second.builds) == (1, 1)
     assert len([name for name in fleet.names("engines/") if name.endswith(".engine")]) == 2
@@ -136,11 +136,11 @@ def test_pins_and_aliases_hold_against_a_node_that_has_not_heard(fleet):
     second.service.record(key)
     first.service.pin(key)
     with pytest.raises(InUseError, match="pinned"):
-        second.store.remove(key)
+        second.tier.remove_entry(key)
     first.service.unpin(key)
     first.service.aliases.set("detector", [key])
     with pytest.raises(InUseError, match="alias detector"):
-        second.store.remove(key)
+        second.tier.remove_entry(key)
 
     first.service.aliases.delete("detector")
     first.service.delete(key)
@@ -157,7 +157,7 @@ def test_changes_at_the_same_moment_are_not_lost(fleet):
     nodes[0].service.aliases.set("detector:prod", [old])
 
     def change(node, key):
-        node.store.labels.merge(old, {key: "1"})
+        node.store.entries.merge_labels(old, {key: "1"})
         try:
             return node.service.aliases.set("detector:prod", [key], expected=1)[0].keys
         except PreconditionFailedError:
@@ -181,7 +181,7 @@ def test_eviction_takes_copies_even_of_pinned_engines_and_leaves_the_bucket(flee
         assert small.engine(key) == tiny.engine(key) == first.engine(key)
     assert [small.has_engine(key) for key in keys] == [False, True, True]
     assert not any(map(tiny.has_engine, keys))
-    assert 200_000 < small.store.space.used() <= 250_000
+    assert 200_000 < small.space.used() <= 250_000
     assert (small.listed(), fleet.names("engines/")) == (keys[::-1], before)
     assert small.engine(keys[0]) == first.engine(keys[0])
 
@@ -192,7 +192,7 @@ def test_an_engine_that_is_not_kept_passes_through_the_bucket(fleet, monkeypatch
     key = first.build(order).key
     assert not [name for name in fleet.names("engines/") if name.endswith(".engine")]
     with monkeypatch.context() as later:
-        later.setattr("trtcache.store.bucket.spool.LIFETIME_SECONDS", -5)
+        later.setattr("trtcache.store.bucket.items.LIFETIME_SECONDS", -5)
         with pytest.raises(EngineNotKeptError):
             late.engine(key)
 
@@ -206,8 +206,8 @@ def test_large_files_travel_in_parts(fleet):
     first, second, data = fleet.node(), fleet.node(), bytes(range(256)) * 70_000
     with first.requests() as sent, second.requests() as fetched:
         digest = first.put_blob(data)
-        assert second.store.blobs.size(digest) == len(data)
-        assert models.digest(second.store.blobs.paths([digest], {})[digest].read_bytes()) == digest
+        assert second.store.uploads.size(digest) == len(data)
+        assert models.digest(second.store.uploads.paths([digest])[digest].read_bytes()) == digest
     assert [operation for operation, _ in sent].count("UploadPart") == 3
     assert len([params for _, params in fetched if "Range" in params]) == 3
 
@@ -217,5 +217,5 @@ def test_equal_bytes_that_are_spooled_again_get_their_own_ten_minutes(fleet):
     for _ in range(2):
         path.write_bytes(b"engine")
         with node.requests() as calls:
-            node.store.spool.put(key, hashlib.sha256(b"engine").hexdigest(), path)
+            node.tier.items.send_spooled(key, hashlib.sha256(b"engine").hexdigest(), path)
         assert "PutObject" in dict(calls)

@@ -11,10 +11,12 @@ import pytest
 from tests.fleet.bucket_nodes import refusal
 from tests.support.desk import Order
 from tests.support.server import eventually
-from trtcache.store.bucket import breaker, guards, objects, throttling, transfers, uses
-from trtcache.store.bucket.remote import Remote
+from trtcache.store.bucket import breaker, objects, throttling, transfers, uses
+from trtcache.store.bucket import leases as leases
+from trtcache.store.bucket.bucket import Bucket
 from trtcache.store.outage import BucketDownError
 from trtcache.support.checksums import FileDigest
+from trtcache.support.retry import Backoff
 
 pytestmark = pytest.mark.fleet
 
@@ -30,8 +32,7 @@ THROTTLES = [
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(throttling, "_FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr(throttling, "_LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(throttling, "_BACKOFF", Backoff(0.001, 0.01))
     monkeypatch.setattr(breaker, "_PROBE_SECONDS", 0.01)
 
 
@@ -58,7 +59,7 @@ def test_throttled_calls_are_tried_until_they_are_taken(fleet, answer):
     node, other = fleet.node(), fleet.node()
     with node.intercepted(each_call(3, answer)):
         key = node.build(Order()).key
-        node.store.labels.merge(key, {"a": "1"})
+        node.store.entries.merge_labels(key, {"a": "1"})
         node.service.pin(key)
     assert (other.listed(labels=["a=1"]), other.engine(key)) == ([key], node.engine(key))
     assert (fleet.names("pins/"), fleet.names("locks/")) == ([f"pins/{key}"], [])
@@ -69,14 +70,14 @@ def test_each_part_of_a_large_file_is_tried_again(fleet, tmp_path):
     (tmp_path / "sent").write_bytes(data)
     digest = FileDigest(size=len(data), sha256=hashlib.sha256(data).hexdigest())
     with node.intercepted(each_call(3, SLOW_DOWN)):
-        transfers.upload(node.store.objects, "large", tmp_path / "sent", digest)
-        assert transfers.download(node.store.objects, "large", tmp_path / "fetched", digest)
+        transfers.upload(node.tier.objects, "large", tmp_path / "sent", digest)
+        assert transfers.download(node.tier.objects, "large", tmp_path / "fetched", digest)
     assert (tmp_path / "fetched").read_bytes() == fleet.read("large") == data
 
 
 @pytest.mark.parametrize("answer", THROTTLES)
 def test_lasting_throttling_is_called_that_and_trips_no_breaker(impatient, answer):
-    bucket = impatient.store.objects
+    bucket = impatient.tier.objects
     calls = [lambda: bucket.get("a"), lambda: bucket.put("a", b""), lambda: bucket.delete_if("a", '"0"')]
     with impatient.intercepted(lambda _: answer):
         for call in calls + [lambda: bucket.head("a")] * (answer[0] != 400):
@@ -87,7 +88,7 @@ def test_lasting_throttling_is_called_that_and_trips_no_breaker(impatient, answe
 
 @pytest.mark.parametrize("call", ["get", "head"])
 def test_a_lasting_503_is_an_outage_which_ends_once_the_bucket_only_throttles(impatient, call):
-    bucket, answers = impatient.store.objects, [(503, b"no healthy upstream")]
+    bucket, answers = impatient.tier.objects, [(503, b"no healthy upstream")]
     with impatient.intercepted(lambda _: answers[-1]):
         with pytest.raises(BucketDownError, match="fails with 503"):
             getattr(bucket, call)("a")
@@ -101,17 +102,17 @@ def test_a_node_starts_and_serves_its_hits_while_it_is_throttled(fleet, impatien
     with impatient.intercepted(lambda _: SLOW_DOWN):
         assert impatient.submit(order, upload=False).cached
         assert impatient.engine(order.key) == engine
-        monkeypatch.setattr(Remote, "identify", lambda _: impatient.store.objects.get("bucket.json"))
+        monkeypatch.setattr(Bucket, "identify", lambda _: impatient.tier.objects.get("bucket.json"))
         assert fleet.node("impatient").engine(order.key) == engine
 
 
 def test_no_write_is_tried_again_after_its_guards_deadline_but_the_guard_is_released(fleet, monkeypatch):
     node, tries = fleet.node(), Counter()
-    bucket, held = node.store.objects, node.store.remote.guards
+    bucket, held = node.tier.objects, node.tier.bucket.leases
 
     def throttle(request):
         if request.method == "PUT" and request.url.endswith("/late"):
-            monkeypatch.setattr(bucket, "now", lambda now=bucket.now: now() + guards._WORK_SECONDS + 2)
+            monkeypatch.setattr(bucket, "now", lambda now=bucket.now: now() + leases._WORK_SECONDS + 2)
         elif request.method != "DELETE":
             return None
         tries[request.method] += 1
@@ -132,7 +133,7 @@ def test_a_wait_that_the_server_asks_for_is_kept_to_within_the_limit():
 
 def test_nodes_share_a_bucket_that_limits_the_writes_to_each_key(fleet, monkeypatch):
     """As Cloudflare R2 does, with its second shortened to a twentieth."""
-    monkeypatch.setattr(throttling, "_LONGEST_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(throttling, "_BACKOFF", Backoff(0.001, 0.1))
     nodes, written, refused = [fleet.node(), fleet.node()], {}, []
     key = nodes[0].build(Order()).key
 
@@ -145,9 +146,9 @@ def test_nodes_share_a_bucket_that_limits_the_writes_to_each_key(fleet, monkeypa
         return None
 
     def work(number):
-        nodes[number].store.remote.uses.claim("blobs", key)
+        nodes[number].tier.bucket.uses.claim("blobs", key)
         for label in "ab":
-            nodes[number].store.labels.merge(key, {f"{label}{number}": "1"})
+            nodes[number].store.entries.merge_labels(key, {f"{label}{number}": "1"})
         nodes[number].service.pin(key)
 
     with nodes[0].intercepted(limit), nodes[1].intercepted(limit), ThreadPoolExecutor() as pool:
@@ -159,16 +160,16 @@ def test_nodes_share_a_bucket_that_limits_the_writes_to_each_key(fleet, monkeypa
 def test_a_node_that_waits_for_a_guard_leaves_the_keys_writes_to_its_holder(fleet, monkeypatch):
     node = fleet.node()
     fleet.write("locks/references", b"another node's")
-    monkeypatch.setattr(guards, "_WAIT_SECONDS", 0.5)
+    monkeypatch.setattr(leases, "_WAIT_SECONDS", 0.5)
     with node.requests() as calls, pytest.raises(BucketDownError, match="Another node"):  # noqa: SIM117
-        with node.store.remote.guards.holding(guards.REFERENCES):
+        with node.tier.bucket.leases.holding(leases.REFERENCES):
             pass
     assert [name for name, _ in calls].count("PutObject") == 1
 
 
 def test_slow_marks_of_use_do_not_hold_up_the_thread_that_follows_other_nodes(fleet, monkeypatch):
     node = fleet.node()
-    marks, clock = node.store.remote.uses, [0]
+    marks, clock = node.tier.bucket.uses, [0]
     monkeypatch.setattr(uses, "time", type("Clock", (), {"monotonic": lambda: clock[0], "time": time.time}))
     for number in range(30):
         marks.note("blobs", f"{number:064x}")

@@ -9,9 +9,11 @@ from tests.support import models
 from tests.support.desk import Order, flip, recording
 from tests.support.server import eventually
 from trtcache.errors import InUseError, UnavailableError
-from trtcache.store.bucket import collecting, moving, uses
-from trtcache.store.cleaning import clean, tidy
-from trtcache.store.layout import engine_name
+from trtcache.store import kinds
+from trtcache.store.bucket import prune as collecting
+from trtcache.store.bucket import uses
+from trtcache.store.names import engine_name
+from trtcache.store.store import move_into_bucket
 from trtcache_service.cli.main import app
 
 pytestmark = pytest.mark.fleet
@@ -19,7 +21,7 @@ pytestmark = pytest.mark.fleet
 
 def _let_grace_pass(node, monkeypatch):
     """For all that is in the bucket now, and for nothing that comes later."""
-    objects = node.store.objects
+    objects = node.tier.objects
 
     def time_of_a_write():
         objects.put("clock", b"")
@@ -29,7 +31,7 @@ def _let_grace_pass(node, monkeypatch):
     eventually(lambda: time_of_a_write() > last)
     monkeypatch.setattr(objects, "now", lambda: last + 1 + collecting.GRACE_SECONDS)
     monkeypatch.setattr(uses, "_RENEW_SECONDS", 0)
-    monkeypatch.setattr(node.store.remote.guards, "_is_free", lambda held: held is None)
+    monkeypatch.setattr(node.tier.bucket.leases, "_is_free", lambda held: held is None)
 
 
 def _in_bucket(removals):
@@ -47,21 +49,21 @@ def test_prune_takes_what_is_unused_and_spares_what_any_node_needs(fleet, bucket
     fleet.write(f"jobs/{on_the_farm.key}/1.json", node.store.jobs.get(on_the_farm.key).dump())
     node.store.jobs.remove(on_the_farm.key)
     fleet.write(stray := f"engines/{used.key[:2]}/{used.key}/{'0' * 64}/lost.engine", b"of a publisher that died")
-    begun = pruner.store.objects.address("blobs/aa/begun")
+    begun = pruner.tier.objects.address("blobs/aa/begun")
     begun["UploadId"] = bucket_server.client.create_multipart_upload(**begun)["UploadId"]
     bucket_server.client.upload_part(**begun, PartNumber=1, Body=b"part")
-    assert _in_bucket(clean(pruner.store, unused_for=0)) == set()
+    assert _in_bucket(pruner.store.prune(unused_for=0)) == set()
 
     _let_grace_pass(pruner, monkeypatch)
     node.engine(used.key)
     node.store.usage.flush()
-    node.store._renew_uses()
+    node.tier.renew_uses()
     fresh = node.put_blob(b"for a request to come")
     before = fleet.names()
-    assert _in_bucket(tidy(pruner.store, unused_for=0)) == set()
-    planned = _in_bucket(clean(pruner.store, unused_for=0, dry_run=True))
+    assert _in_bucket(pruner.store.tidy(unused_for=0)) == set()
+    planned = _in_bucket(pruner.store.prune(unused_for=0, dry_run=True))
     assert fleet.names() == before
-    assert _in_bucket(clean(pruner.store, unused_for=0)) == planned
+    assert _in_bucket(pruner.store.prune(unused_for=0)) == planned
     assert {it for it in planned if it[0] in ("engines", "calibration", "uploads")} == {
         ("engines", unused.key),
         ("calibration", unused.calibration.key),
@@ -70,7 +72,7 @@ def test_prune_takes_what_is_unused_and_spares_what_any_node_needs(fleet, bucket
     }
     kept = {fresh, *(models.digest(order.files["model"]) for order in (waiting, on_the_farm))}
     assert {f"sha256:{name[-64:]}" for name in fleet.names("blobs/")} == kept
-    assert list(pruner.store.objects.unfinished_uploads()) == []
+    assert list(pruner.tier.objects.unfinished_uploads()) == []
 
     empty = fleet.node()
     assert empty.listed() == [used.key, aliased.key, pinned.key]
@@ -82,7 +84,7 @@ def test_the_prune_command_reaches_the_bucket(fleet, monkeypatch):
     fleet.node("node").put_blob(b"never used")
     blob = fleet.name("blobs/", "")
     monkeypatch.setattr(collecting, "GRACE_SECONDS", -5)
-    monkeypatch.setattr(collecting, "LEFTOVER_SECONDS", -5)
+    monkeypatch.setattr(kinds, "LEFTOVER_SECONDS", -5)
     flags = ["--cache-dir", str(fleet.folder / "node" / "cache"), "--json"]
     result = CliRunner().invoke(app, ["prune", *flags], env=fleet.environment, catch_exceptions=False)
     assert ("bucket/blobs", blob[-64:]) in [(it["kind"], it["name"]) for it in json.loads(result.stdout)["removed"]]
@@ -94,15 +96,15 @@ def test_prune_spares_what_comes_into_use_while_it_runs(fleet, monkeypatch):
     pinned, record = node.build(Order()), node.build(order)
     node.service.delete(record.key)
     _let_grace_pass(pruner, monkeypatch)
-    survey = collecting.Collection._survey
+    survey = collecting.BucketPruner._survey
 
     def be_overtaken(self):
         survey(self)
         node.service.pin(pinned.key)
         node.build(order, upload=False)
 
-    monkeypatch.setattr(collecting.Collection, "_survey", be_overtaken)
-    removed = _in_bucket(pruner.store.collect(0, dry_run=False))
+    monkeypatch.setattr(collecting.BucketPruner, "_survey", be_overtaken)
+    removed = _in_bucket(pruner.prune_bucket())
     assert not [it for it in removed if it[0] in ("engines", "calibration")]
     assert {f"sha256:{name[-64:]}" for name in fleet.names("blobs/")} == set(order.request().digests())
     assert pruner.files.table(record.key) == recording().table
@@ -117,8 +119,8 @@ def test_prune_spares_the_table_of_an_engine_whose_node_died_before_its_note(fle
         fleet.delete(note)
     _let_grace_pass(pruner, monkeypatch)
     fleet.write(uses.use_name("engines", key), b"")
-    monkeypatch.setattr(pruner.store, "catch_up", lambda: None)  # or the leap in time makes it compare
-    pruner.store.collect(0, dry_run=False)
+    monkeypatch.setattr(pruner.tier.sync, "catch_up", lambda: None)  # or the leap in time makes it compare
+    pruner.prune_bucket()
     assert pruner.files.table(key) == recording().table
 
 
@@ -141,7 +143,7 @@ def test_one_command_moves_a_directory_in(fleet):
     flip(old.layout.entry(damaged) / engine_name(damaged))
     record, engine, alias = old.service.record(first), old.engine(first), old.service.aliases.get("detector:prod")
     other = fleet.node()
-    old.store.labels.merge(contested.key, {"by": "directory", "team": "vision"})
+    old.store.entries.merge_labels(contested.key, {"by": "directory", "team": "vision"})
     other.service.aliases.set("taken", [other.build(contested, labels={"by": "bucket"}).key])
     old.__exit__()
 
@@ -165,17 +167,17 @@ def test_one_command_moves_a_directory_in(fleet):
         assert node.service.record(contested.key).labels == {"by": "bucket", "team": "vision"}
         assert node.submit(order, upload=False).cached
     assert tier.engine(contested.key) == other.engine(contested.key)
-    assert other.store.blobs.size(order.request().calibration_data)
+    assert other.store.uploads.size(order.request().calibration_data)
 
 
 def test_a_directory_is_not_moved_while_it_is_used_nor_used_while_it_is_moved(fleet):
     old = fleet.node("old", bucket=None)
     key = old.build(Order()).key
     with pytest.raises(InUseError, match="Stop it"):
-        next(moving.move_in(old.layout.cache_dir, None, fleet.url))
+        next(move_into_bucket(old.layout.cache_dir, None, fleet.url))
     assert (fleet.names("engines/"), old.layout.binding.exists()) == ([], False)
     old.__exit__()
-    move = moving.move_in(old.layout.cache_dir, None, fleet.url)
+    move = move_into_bucket(old.layout.cache_dir, None, fleet.url)
     next(move)
     with pytest.raises(UnavailableError, match="is being moved"):
         fleet.node("old", bucket=None)

@@ -22,7 +22,7 @@ from trtcache_service.build.plugins.catalogue import Catalogue
 from trtcache_service.cli.main import app
 from trtcache_service.jobs.farm import temporal_client as link
 from trtcache_service.jobs.farm.attempt import is_worth_repeating
-from trtcache_service.jobs.farm.capabilities import Needs, WorkerCapabilities, describe_worker
+from trtcache_service.jobs.farm.capabilities import Requirements, WorkerCapabilities, describe_worker
 from trtcache_service.jobs.farm.snapshot import WorkerSnapshot
 from trtcache_service.jobs.farm.workflows import failure_of, job_error
 
@@ -44,7 +44,7 @@ def _census(up=(), down=(), leaving=()):
 def _needs(census, plugins=None, **wanted):
     wanted = TargetOptions(**wanted)
     chosen = choose(census.fitting(wanted) or census.current_targets, wanted)
-    return Needs(target=chosen.target, wanted=wanted, plugins=plugins or {})
+    return Requirements(target=chosen.target, wanted=wanted, plugins=plugins or {})
 
 
 def test_equal_machines_share_a_queue_and_no_others_do():
@@ -86,7 +86,7 @@ def test_a_job_goes_only_where_its_plugins_have_the_same_bytes():
 
 def test_a_native_table_is_made_on_its_own_gpu_even_for_a_portable_engine():
     census = _census(up=[_offer(L4), _offer(H100)])
-    needs = Needs(target=classic(H100).own(), wanted=TargetOptions(hardware_compatibility="ampere_plus"))
+    needs = Requirements(target=classic(H100).own(), wanted=TargetOptions(hardware_compatibility="ampere_plus"))
     assert list(census.staffed(needs)) == [_offer(H100).queue]
 
 

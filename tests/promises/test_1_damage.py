@@ -11,9 +11,7 @@ import pytest
 from tests.support import models
 from tests.support.desk import DAMAGES, Desk, Order, flip
 from trtcache.errors import BlobMissingError, EngineNotKeptError, NotFoundError
-from trtcache.store.audit import audit
-from trtcache.store.cleaning import clean
-from trtcache.store.layout import engine_name
+from trtcache.store.names import engine_name
 
 each_damage = pytest.mark.parametrize("damage", DAMAGES)
 
@@ -117,18 +115,18 @@ def test_damaged_labels_are_dropped_and_cost_no_engine(desk, damage):
 @each_damage
 def test_a_damaged_limit_evicts_nothing_and_the_server_writes_it_again(folder, damage):
     with Desk(folder, max_size=10**6) as server, Desk(folder) as command:
-        server.store.space.announce_limit()
+        server.space.announce_limit()
         server.build(Order())
         damage(_only(server, "limits.json"))
-        assert clean(command.store) == []
-        clean(server.store)
-        assert command.store.space.limit == 10**6
+        assert command.store.prune() == []
+        server.store.prune()
+        assert command.space.limit == 10**6
 
 
 @each_damage
 def test_a_damaged_spool_file_is_neither_served_nor_taken_into_the_cache(desk, damage):
     key = desk.build(order := Order(), use_static_engine=False).key
-    damage(*desk.store.spool.folder.iterdir())
+    damage(*desk.directory.spool.folder.iterdir())
     with pytest.raises(EngineNotKeptError):
         desk.files.engine(key)
     assert (desk.build(order).engine.kept, desk.builds) == (True, 2)
@@ -165,10 +163,10 @@ def test_a_change_is_seen_though_its_size_and_time_are_as_before(desk):
 
 
 def test_verify_finds_what_leaves_no_trace_in_the_inode(desk, monkeypatch):
-    monkeypatch.setattr("trtcache.store.verifier.state_of", lambda status: status.st_ino)
+    monkeypatch.setattr("trtcache.store.disk.verifier.state_of", lambda status: status.st_ino)
     key = desk.build(Order()).key
     flip(desk.layout.entry(key) / engine_name(key))
-    assert [(finding.kind, finding.key) for finding in audit(desk.store) if finding.fault] == [("engines", key)]
+    assert [(finding.kind, finding.key) for finding in desk.store.verify() if finding.fault] == [("engines", key)]
     assert desk.layout.keys("engines") == []
 
 
@@ -178,7 +176,7 @@ def test_verify_takes_a_file_that_cannot_be_read_for_damaged(desk, monkeypatch):
 
     desk.build(Order())
     monkeypatch.setattr(hashlib, "file_digest", bad_sector)
-    assert [finding.fault for finding in audit(desk.store)] == ["the disk cannot read it"] * 2
+    assert [finding.fault for finding in desk.store.verify()] == ["the disk cannot read it"] * 2
     assert desk.layout.keys("engines") == desk.layout.keys("blobs") == []
 
 
@@ -191,6 +189,6 @@ def test_verify_finds_and_removes_damage_of_every_kind(desk, damage):
         damage(path)
     kinds = ["blobs", "calibration", "jobs", "labels", "statistics"]
     for dry_run in (True, False):
-        assert sorted(finding.kind for finding in audit(desk.store, dry_run=dry_run) if finding.fault) == kinds
+        assert sorted(finding.kind for finding in desk.store.verify(dry_run=dry_run) if finding.fault) == kinds
     desk.assert_whole()
     desk.assert_tidy()

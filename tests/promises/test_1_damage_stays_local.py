@@ -9,10 +9,7 @@ from tests.support.production import SIDE_FILES, Production, matching, readable
 from tests.support.stories import partition
 from trtcache.aliases import Node
 from trtcache.errors import InUseError, UnavailableError
-from trtcache.store.audit import audit
-from trtcache.store.cleaning import clean
-from trtcache.store.layout import info_name
-from trtcache_service.engines.stats import cache_stats
+from trtcache.store.names import info_name
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
@@ -31,7 +28,7 @@ def test_verify_reports_each_side_file_and_restores_those_with_a_backup(desk):
     for path in [*restored, desk.layout.entry(production.key) / "build.log"]:
         flip(path)
     for dry_run in (True, False):
-        engine, alias = (it.fault for it in audit(desk.store, dry_run=dry_run) if it.fault)
+        engine, alias = (it.fault for it in desk.store.verify(dry_run=dry_run) if it.fault)
         assert ("manifest.json is" in engine, "build.log" in engine, "revision 1" in alias) == (True, True, True)
     assert all(path.read_bytes() == path.with_suffix(".json.bak").read_bytes() for path in restored)
     assert "build.log was damaged" in desk.service.record(production.key).warnings[-1]
@@ -44,7 +41,7 @@ def test_verify_gives_an_older_entry_and_alias_their_backups(desk):
         path.unlink()
     make_older(desk.layout.entry(key), 1000)
     last_use = desk.layout.entry(key).stat().st_mtime
-    assert [it for it in audit(desk.store) if it.fault] == []
+    assert [it for it in desk.store.verify() if it.fault] == []
     assert ([path.exists() for path in backups], desk.layout.entry(key).stat().st_mtime) == ([True, True], last_use)
 
 
@@ -67,7 +64,7 @@ def test_an_alias_that_cannot_be_read_protects_all_that_it_may_name(desk, damage
         aliases.set("prod", [key])
     for path in list(desk.layout.root.glob("aliases/prod/2/*")):
         damage(path)
-    clean(desk.store, unused_for=0)
+    desk.store.prune(unused_for=0)
     assert set(desk.listed()) == {first, second}
     with pytest.raises(InUseError, match="may be in the alias prod"):
         desk.service.delete(second)
@@ -75,10 +72,10 @@ def test_an_alias_that_cannot_be_read_protects_all_that_it_may_name(desk, damage
         aliases.resolve("prod", Node())
     assert [(it.name, it.damaged) for it in aliases.all()] == [("prod", True)]
     assert [it.keys for it in aliases.get("prod").history] == [[first]]
-    assert (caplog.text.count("Revision 2 of the alias prod is damaged"), cache_stats(desk.store).damaged) == (1, 1)
+    assert (caplog.text.count("Revision 2 of the alias prod is damaged"), desk.store.stats().damaged) == (1, 1)
 
     assert aliases.roll_back("prod").keys == [first]
-    clean(desk.store, unused_for=0)
+    desk.store.prune(unused_for=0)
     assert desk.listed() == [first]
 
 
@@ -88,7 +85,7 @@ def test_an_alias_that_cannot_be_read_protects_no_engine_that_came_later(desk):
         truncate(path)
     make_older(revision, 3600)
     desk.build(Order())
-    clean(desk.store, unused_for=0)
+    desk.store.prune(unused_for=0)
     assert desk.listed() == [named]
 
 
@@ -97,9 +94,9 @@ def test_the_parts_of_a_pinned_model_outlive_damage_to_the_model(desk):
     desk.work()
     desk.service.pin(whole)
     flip(desk.layout.entry(whole) / "part-0.onnx")
-    assert desk.store.whole_entry(whole) is None
+    assert desk.store.entries.get(whole) is None
     for _ in range(2):
-        clean(desk.store, unused_for=0)
+        desk.store.prune(unused_for=0)
     assert set(desk.listed()) == set(parts)
 
 

@@ -38,6 +38,6 @@ def _kill_and_restart(scene, number):
         assert number is not None or scene.act.holds(desk)
         accepted = desk.store.jobs.all()
         desk.work()
-        assert all(desk.service.record(job.spec.key).status == "ready" for job in accepted)
+        assert all(desk.service.record(job.key).status == "ready" for job in accepted)
         desk.assert_tidy()
         scene.retry(desk)

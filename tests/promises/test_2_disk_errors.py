@@ -8,8 +8,7 @@ from tests.support.desk import Desk, Order
 from tests.support.steps import fail_at, stepping, thinned
 from tests.support.stories import STORIES, open_desk, scenes
 from trtcache.errors import TrtcacheError
-from trtcache.store.cleaning import clean
-from trtcache.store.durable import disk_error
+from trtcache.support.durable import disk_error
 
 FAULTS = [(errno.ENOSPC, True, "cache_full"), (errno.EIO, False, "unavailable")]
 
@@ -26,7 +25,7 @@ def test_a_fault_at_every_step(folder, story, number, lasting, code):
                     error = _error_of(scene.act, desk)
                 assert steps[step.number].action == step.action
                 assert error.code == code if error else scene.act.holds(desk)
-                assert desk.temporaries() == list(desk.store.spool.folder.glob("*.partial")) == []
+                assert desk.temporaries() == list(desk.directory.spool.folder.glob("*.partial")) == []
                 scene.assert_nothing_is_lost(desk)
                 scene.retry(desk)
 
@@ -82,9 +81,9 @@ def test_on_a_full_disk_the_service_starts_hits_go_on_and_prune_makes_room(folde
         desk.build(old)
         desk.build(new)
     with stepping(full), Desk(folder, max_size=150_000) as desk:
-        desk.store.space.announce_limit()
+        desk.space.announce_limit()
         assert desk.submit(new, upload=False).cached
-        clean(desk.store)
+        desk.store.prune()
         assert desk.listed() == desk.layout.keys("engines") == [new.key]
     with Desk(folder) as desk:
         desk.assert_tidy()
@@ -92,7 +91,7 @@ def test_on_a_full_disk_the_service_starts_hits_go_on_and_prune_makes_room(folde
 
 def test_a_full_spool_is_named(desk):
     def full(step):
-        if step.path and step.path.is_relative_to(desk.store.spool.folder):
+        if step.path and step.path.is_relative_to(desk.directory.spool.folder):
             raise OSError(errno.ENOSPC, "full")
 
     with stepping(full), pytest.raises(TrtcacheError, match="TMPDIR") as caught:

@@ -10,9 +10,9 @@ import pytest
 from tests.support.desk import Desk, Order, recording
 from tests.support.steps import NEED_SPACE, in_child, stepping
 from trtcache.errors import BuildFailedError, OutOfMemoryError, TrtcacheError
-from trtcache_service.build.outcome import Fallback
 from trtcache_service.jobs.local import worker
 from trtcache_service.jobs.local.supervise import run_in_worker
+from trtcache_service.jobs.local.worker import Fallback
 
 
 def _forked_worker(prepare):

@@ -19,7 +19,6 @@ from tests.support.processes import is_gone
 from tests.support.server import Server, eventually, run
 from tests.support.steps import start_child, stepping
 from trtcache.errors import BlobMissingError, NotFoundError, NotReadyError, UnavailableError
-from trtcache.store.cleaning import clean
 
 NO_LOCKS = """
 import errno, fcntl
@@ -98,7 +97,7 @@ def test_readers_see_all_or_nothing_while_others_build_delete_and_prune(folder, 
                 if rng.random() < 0.3:
                     desk.service.delete(key)
                 elif rng.random() < 0.5:
-                    clean(desk.store, unused_for=0)
+                    desk.store.prune(unused_for=0)
 
     assert any(_race(folder, churn, locks=locks))
     with Desk(folder) as desk:

@@ -11,15 +11,14 @@ from tests.support.desk import Desk, Order
 from tests.support.server import Server, problem
 from tests.support.steps import stepping
 from trtcache.errors import BlobMissingError, CacheFullError
-from trtcache.store.cleaning import clean
-from trtcache.store.eviction import Eviction
-from trtcache.store.layout import KINDS
+from trtcache.store.kinds import KINDS
+from trtcache.store.upkeep.eviction import Eviction
 from trtcache_service.build.model import feeds
 
 
 def test_a_pin_that_comes_after_the_choice_still_holds(desk):
     key = desk.build(Order()).key
-    eviction = Eviction(desk.store)
+    eviction = Eviction(desk.directory)
     victim = next(eviction.least_used("engines"))
     desk.service.pin(key)
     assert not eviction.remove(victim)
@@ -28,7 +27,7 @@ def test_a_pin_that_comes_after_the_choice_still_holds(desk):
 
 def test_nothing_is_evicted_between_keeping_an_upload_and_its_job(folder):
     with Desk(folder) as desk, Desk(folder) as other:
-        pruning = threading.Thread(target=clean, args=[other.store], kwargs={"unused_for": 0})
+        pruning = threading.Thread(target=other.store.prune, kwargs={"unused_for": 0})
 
         def prune_before_the_job(step):
             if step.action == "rename" and step.path.parent == desk.layout.jobs:
@@ -43,7 +42,7 @@ def test_nothing_is_evicted_between_keeping_an_upload_and_its_job(folder):
 
 
 def test_a_second_upload_does_not_take_a_blob_from_under_its_job(desk, monkeypatch):
-    order, real = Order(), desk.store.blobs.is_whole
+    order, real = Order(), desk.store.uploads.is_intact
 
     def overtaken(digest):
         monkeypatch.undo()
@@ -51,9 +50,9 @@ def test_a_second_upload_does_not_take_a_blob_from_under_its_job(desk, monkeypat
         desk.submit(order)
         return answer
 
-    (upload := desk.store.blobs.begin()).write(order.files["model"])
-    monkeypatch.setattr(desk.store.blobs, "is_whole", overtaken)
-    desk.store.blobs.prepare(upload)
+    (upload := desk.store.uploads.begin()).write(order.files["model"])
+    monkeypatch.setattr(desk.store.uploads, "is_intact", overtaken)
+    desk.store.uploads.prepare(upload)
     upload.close()
     desk.work()
     assert desk.service.record(order.key).status == "ready"
@@ -73,7 +72,7 @@ def test_an_upload_for_a_request_to_come_outlasts_an_old_engine(folder):
         desk.build(Order())
         first = desk.put_blob(bytes(40_000))
         desk.put_blob(bytes(40_001))
-        assert (desk.store.blobs.size(first), desk.listed()) == (40_000, [])
+        assert (desk.store.uploads.size(first), desk.listed()) == (40_000, [])
 
 
 def test_an_engine_may_take_the_room_of_its_own_model(folder):
@@ -83,7 +82,7 @@ def test_an_engine_may_take_the_room_of_its_own_model(folder):
         order.files["validation_data"] = bytes(50_000)
         new = desk.build(order).key
         assert desk.listed() == [new, old.key]
-        assert desk.store.space.used() <= 100_000
+        assert desk.space.used() <= 100_000
 
 
 @pytest.mark.parametrize("size", [60_000, 100_000])

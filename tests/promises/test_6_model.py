@@ -10,10 +10,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.support.desk import Desk, Order, quick_folder
 from trtcache.errors import CacheFullError, InUseError, NotFoundError
-from trtcache.store.cleaning import clean
-from trtcache.store.layout import KINDS
-from trtcache.store.scratch import size_of
-from trtcache.store.space import Reservation
+from trtcache.store.disk.scratch import size_of
+from trtcache.store.kinds import KINDS
 
 LIMIT = 400_000
 numbers = st.integers(0, 5)
@@ -126,7 +124,7 @@ class Cache(RuleBasedStateMachine):
     def reserve(self, size, keep):
         before, protected = self._sizes(), self._protected()
         room = LIMIT - size - sum(claimed for _, claimed in self.claims)
-        reservation = Reservation(self.desk.store)
+        reservation = self.desk.store.uploads.reserve()
         if sum(before.get(item, 0) for item in protected) > room:
             with pytest.raises(CacheFullError):
                 reservation.grow_to(size)
@@ -151,7 +149,7 @@ class Cache(RuleBasedStateMachine):
     @rule()
     def prune_all(self):
         expected = self._protected() & self._sizes().keys()
-        clean(self.desk.store, unused_for=0)
+        self.desk.store.prune(unused_for=0)
         self._follow_eviction()
         assert self._sizes().keys() == expected
 
@@ -159,7 +157,7 @@ class Cache(RuleBasedStateMachine):
     def the_directory_is_as_the_model_says(self):
         self._follow_eviction()
         sizes = self._sizes()
-        assert sum(sizes.values()) == self.desk.store.space.used()
+        assert sum(sizes.values()) == self.desk.space.used()
         assert sum(sizes.values()) + sum(size for _, size in self.claims) <= LIMIT
         assert {key for kind, key in sizes if kind == "engines"} == {_order(number).key for number in self.engines}
         assert all(item in sizes for number in self.engines for item in self._kept(number) if item[1])

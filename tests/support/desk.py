@@ -9,6 +9,7 @@ import secrets
 import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
@@ -17,14 +18,12 @@ import pytest
 
 from tests.support import models
 from trtcache.request import BuildRequest
-from trtcache.store.audit import audit
-from trtcache.store.cleaning import clean
-from trtcache.store.layout import KINDS, engine_name
-from trtcache.store.listing import Filter
-from trtcache.store.scratch import size_of
-from trtcache.store.space import Reservation
+from trtcache.store.disk.scratch import size_of
+from trtcache.store.index.listing import Filter
+from trtcache.store.job import AlreadyStored, EngineResult
+from trtcache.store.kinds import KINDS
+from trtcache.store.names import engine_name
 from trtcache.support.checksums import FileDigest
-from trtcache_service.build.outcome import EngineResult
 from trtcache_service.engines.service import EngineService
 from trtcache_service.jobs.local import runner
 from trtcache_service.jobs.local.supervise import run_in_worker
@@ -65,37 +64,31 @@ def recording():
 
     with tempfile.TemporaryDirectory() as folder, Desk(Path(folder), worker=record, real_host=True) as desk:
         key = desk.build(Order("int8", accuracy={"on_miss": "warn"})).key
-        statistics = desk.store.statistics.get(desk.store.layout.keys("statistics")[0])
-        return Recording(desk.service.host.targets(), outcomes[0], desk.engine(key), desk.files.table(key), statistics)
+        statistics = desk.store.statistics.get(desk.directory.layout.keys("statistics")[0])
+        return Recording(
+            desk.service.builders.targets(), outcomes[0], desk.engine(key), desk.files.table(key), statistics
+        )
 
 
 _defaults = functools.cache(Settings)
-
-
-class _Later:
-    def __init__(self):
-        self.calls = []
-
-    def submit(self, function, *arguments):
-        self.calls.append(functools.partial(function, *arguments))
-
-    def shutdown(self, count=None):
-        for _ in self.calls[:count]:
-            self.calls.pop(0)()
 
 
 class Desk:
     def __init__(self, folder, *, worker=None, real_host=False, **settings):
         self.folder = folder
         self.service = EngineService(_defaults().model_copy(update={"cache_dir": folder / "cache", **settings}))
-        self.store, self.files, self.layout = self.service.store, self.service.files, self.service.store.layout
-        self.store.spool.folder = folder / "spool"
+        self.store, self.files = self.service.store, self.service.files
+        # Tests look behind the store's operations, at the files and the index.
+        self.directory, self.space, self.tier = self.store._directory, self.store._space, self.store._tier
+        self.layout = self.directory.layout
+        self.directory.spool.folder = folder / "spool"
         self.worker = worker or self.replay
         self.builds = 0
-        self.padding = 0  # added to each engine
-        self.service.runner._pool = self._pool = _Later()
+        self.padding = 0  # This many bytes are added to each engine.
+        self.service.runner._wake_dispatcher = lambda: None
+        self.service.runner._takes_any_job = True
         if not real_host:
-            self.service.host.targets = recording().targets.copy
+            self.service.builders.targets = recording().targets.copy
 
     def __enter__(self):
         self.store.open()
@@ -108,10 +101,10 @@ class Desk:
     def submit(self, order, *, upload=True, to=None, **options):
         with ExitStack() as stack:
             files = order.files.values() if upload else []
-            stack.enter_context(closing(Reservation(self.store))).grow_to(sum(map(len, files)))
+            stack.enter_context(closing(self.store.uploads.reserve())).grow_to(sum(map(len, files)))
             uploads = {}
             for data in files:
-                (it := stack.enter_context(closing(self.store.blobs.begin()))).write(data)
+                (it := stack.enter_context(closing(self.store.uploads.begin()))).write(data)
                 uploads[it.finish()] = it
             record = (to or self.service.admission).submit(order.request(**options), uploads).record
         if to is None:
@@ -119,27 +112,26 @@ class Desk:
         return record
 
     def put_blob(self, data):
-        with closing(Reservation(self.store)) as room:
+        with closing(self.store.uploads.reserve()) as room:
             room.grow_to(len(data))
-            with closing(self.store.blobs.begin()) as upload:
+            with closing(self.store.uploads.begin()) as upload:
                 upload.write(data)
-                self.store.blobs.prepare(upload)
-                with self.store.locks.space():
-                    self.store.blobs.keep(upload, hold=True)
+                self.store.uploads.put(upload)
         return upload.finish()
 
     def work(self, jobs=None):
-        """Run the jobs that no other process has, or the first few."""
-        self.service._adopt_jobs()
-        with patch.object(runner, "run_in_worker", self.worker):
-            self._pool.shutdown(jobs)
+        """Run all waiting jobs, or the first few."""
+        self.store.jobs.write_failures()
+        for _ in range(jobs or 1000):
+            if not self.work_on(None, self.worker):
+                break
 
     def work_on(self, key, worker):
-        """Run one key's job ahead of its turn."""
-        (call,) = (call for call in self._pool.calls if call.args[0] == key)
-        self._pool.calls.remove(call)
-        with patch.object(runner, "run_in_worker", worker):
-            call()
+        """Run one key's job ahead of its turn. Returns whether there was a job to run."""
+        if claimed := self.service.runner._claim_next(key):
+            with patch.object(runner, "run_in_worker", worker):
+                copy_context().run(self.service.runner._run_claimed, *claimed)
+        return bool(claimed)
 
     def build(self, order, **options):
         key = self.submit(order, **options).key
@@ -152,18 +144,18 @@ class Desk:
     def replay(self, settings, job, folder, is_wanted):
         recorded, store, use = recording(), self.store, None
         self.builds += 1
-        store.jobs.log_path(job.spec.key).write_text("Step: build\n")
-        store.blobs.verify(job.request.digests())
+        store.jobs.log_path(job.key).write_text("Step: build\n")
+        store.uploads.verify(job.request.digests())
         if spec := job.spec.calibration:
             if store.statistics.get(spec.statistics.key) is None:
                 store.statistics.put(spec.statistics.key, recorded.statistics)
             use = (store.tables.get(spec.key) or store.tables.publish(spec, recorded.table, 8)).use(False)
-        if not job.makes_engine:
-            return use
+        if job.kind != "engine":
+            return AlreadyStored()
         engine = (
             recorded.engine[:4096] + secrets.token_bytes(8) + bytes(self.padding)
         )  # no two builds give the same bytes
-        (folder / engine_name(job.spec.key)).write_bytes(engine)
+        (folder / engine_name(job.key)).write_bytes(engine)
         return replace(recorded.outcome, engine=FileDigest.of_bytes(engine), calibration=use)
 
     def engine(self, key):
@@ -171,27 +163,27 @@ class Desk:
             return file.read()
 
     def listed(self, **wanted):
-        return [record.key for record in self.service.list(Filter(**wanted), None, 1000).items]
+        return [record.key for record in self.service.page(Filter(**wanted), None, 1000).items]
 
     def temporaries(self):
         return list((self.layout.root / "tmp").iterdir())
 
     def assert_whole(self):
-        assert [finding for finding in audit(self.store, dry_run=True) if finding.fault] == []
+        assert [finding for finding in self.store.verify(dry_run=True) if finding.fault] == []
 
     def assert_tidy(self):
         """After a round of cleaning nothing is left over, and the index says what the files say."""
-        clean(self.store)
+        self.store.prune()
         assert self.temporaries() == []
-        totals = self.store.index.totals()
+        totals = self.directory.index.totals()
         for kind in KINDS:
             sizes = [size_of(self.layout.item(kind, key)) for key in self.layout.keys(kind)]
             assert totals.get(kind, (0, 0)) == (len(sizes), sum(sizes)), kind
         keys = self.layout.keys("engines")
-        assert {key for _, key in self.store.index.page(set(), None, 1000)} == set(keys)
+        assert {key for _, key in self.directory.index.page(set(), None, 1000)} == set(keys)
         for key in keys:
-            tags = {f"label:{name}={value}" for name, value in self.store.labels.get(key).items()}
-            assert key in [listed for _, listed in self.store.index.page(tags, None, 1000)]
+            tags = {f"label:{name}={value}" for name, value in self.store.entries.labels(key).items()}
+            assert key in [listed for _, listed in self.directory.index.page(tags, None, 1000)]
 
 
 @contextmanager

@@ -6,8 +6,6 @@ from contextlib import suppress
 from tests.support.desk import Order
 from trtcache.aliases import Node
 from trtcache.errors import NotFoundError
-from trtcache.store.audit import audit
-from trtcache.store.cleaning import clean
 
 READS = {
     "info": lambda desk, key: desk.files.info(key).file,
@@ -54,12 +52,12 @@ class Production:
     def assert_only_loss_is(self, desk, lost):
         assert desk.service.aliases.resolve("detector:prod", Node())[0].key == self.key
         assert readable(desk, self.key) == {name: it for name, it in self.files.items() if name != lost}
-        clean(desk.store, unused_for=0)
+        desk.store.prune(unused_for=0)
         assert desk.engine(self.key) == self.engine
 
         assert desk.submit(self.order).cached
         desk.work()
         assert readable(desk, self.key).keys() == self.files.keys() - {lost} | {"table"}
-        list(audit(desk.store))
+        list(desk.store.verify())
         desk.assert_whole()
         assert desk.engine(self.key) == self.engine

@@ -17,7 +17,7 @@ from trtcache.graph.model import Model
 from trtcache.graph.summarise import summarise
 from trtcache.keys.resolve import resolve_build
 from trtcache.request import BuildRequest
-from trtcache.store.store import Store
+from trtcache.store.directory import Directory
 from trtcache.target import AvailableTarget
 
 COMMAND = str(Path(sys.executable).with_name("trtcache"))
@@ -123,5 +123,5 @@ class Server:
         def post(more=None, *, to=self, **arguments):
             return to.post(model, options | (more or {}), calibration_data=data, **arguments)
 
-        with Store(self.cache).locks.calibrating(spec.calibration.statistics.key):
+        with Directory(self.cache, None).locks.calibrating(spec.calibration.statistics.key):
             yield post

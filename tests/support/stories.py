@@ -9,10 +9,10 @@ from tests.support import models
 from tests.support.desk import Desk, Order
 from tests.support.steps import Step, stepping
 from trtcache.parts import Part
-from trtcache.store.layout import part_name
-from trtcache.store.manifest import StoredPart
+from trtcache.store.job import PartitionResult
+from trtcache.store.manifests import StoredPart
+from trtcache.store.names import part_name
 from trtcache.support.checksums import FileDigest
-from trtcache_service.build.outcome import PartitionResult
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,10 @@ def upload_at_the_cost_of_an_engine(desk):
     desk.service.pin(desk.build(pinned).key)
 
     def holds(desk):
-        has_blob = desk.store.blobs.is_whole(models.digest(data))
+        has_blob = desk.store.uploads.is_intact(models.digest(data))
         return has_blob and is_served(desk, pinned) and not desk.layout.entry(old.key).exists()
 
-    return [Act(lambda desk: desk.store.blobs.size(models.digest(data)) or desk.put_blob(data), holds)]
+    return [Act(lambda desk: desk.store.uploads.size(models.digest(data)) or desk.put_blob(data), holds)]
 
 
 STORIES = [publish_an_int8_engine, hand_over_and_then_keep, upload_at_the_cost_of_an_engine]

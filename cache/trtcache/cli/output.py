@@ -58,7 +58,7 @@ def reported_failures(*, as_json: bool = False) -> Iterator[None]:
         raise
     except (TrtcacheError, OSError) as caught:
         from trtcache.record import Failure
-        from trtcache.store.durable import disk_error
+        from trtcache.support.durable import disk_error
 
         failure = Failure.of(disk_error(caught) if isinstance(caught, OSError) else caught)
         if as_json:

@@ -1,1 +1,1 @@
-"""The cache directory: entries, tables, uploads and jobs."""
+"""Everything that trtcache stores. `Store`, in store.py, is the only way in for code outside this package."""

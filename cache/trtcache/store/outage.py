@@ -1,32 +1,31 @@
-"""Sitting out a time in which the bucket does not answer."""
+"""Waiting for a bucket that is down. This module does not import boto3, so every caller can use it."""
 
 import logging
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from trtcache.errors import UnavailableError
+from trtcache.support.retry import Backoff, retry
 
 _Result = TypeVar("_Result")
-
-_RETRY_SECONDS = 0.5
-
+_BACKOFF = Backoff(0.5, 0.5)
 _log = logging.getLogger(__name__)
 
 
 class BucketDownError(UnavailableError):
-    """The bucket does not answer, refuses, or is busy. What was asked of it may or may not have been done."""
+    """The bucket does not answer, refuses or is busy. The request to it may or may not have taken effect."""
 
 
 def retry_while_down(work: Callable[[], _Result], is_wanted: Callable[[], bool]) -> _Result:
-    """Repeat `work` until the bucket is back, or raise once it is no longer wanted. Take locks within `work`."""
-    told = None
-    while True:
-        try:
-            return work()
-        except BucketDownError as error:
-            if not is_wanted():
-                raise
-            if error.detail != told:  # a wrong name or wrong keys trip no breaker, so nothing else logs them
-                _log.warning("Waiting for the bucket. %s", told := error.detail)
-        time.sleep(_RETRY_SECONDS)
+    """Repeat `work` until the bucket is back. The outage is raised once `is_wanted` returns False."""
+    logged = set()
+
+    def should_retry(error: Exception) -> bool:
+        if not (isinstance(error, BucketDownError) and is_wanted()):
+            return False
+        if error.detail not in logged:  # A wrong name or wrong keys trip no breaker, so nothing else logs them.
+            _log.warning("Waiting for the bucket. %s", error.detail)
+            logged.add(error.detail)
+        return True
+
+    return retry(work, should_retry, _BACKOFF)

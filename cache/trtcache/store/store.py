@@ -1,232 +1,193 @@
-"""One cache directory, with its parts wired together."""
+"""`Store`, the one way to everything that trtcache stores.
 
-import hashlib
-import logging
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
+Its operations take the locks that they need, and work the same with and without a bucket.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
-from trtcache.errors import TrtcacheError, UnavailableError
-from trtcache.precisions import in_table_order
-from trtcache.store import durable
-from trtcache.store.aliases import StoredAliases
-from trtcache.store.blobs import Blobs
-from trtcache.store.damage import DamageLog
-from trtcache.store.entries import Entries
-from trtcache.store.inventory import Inventory
-from trtcache.store.jobs import Job, Jobs
-from trtcache.store.labels import Labels
-from trtcache.store.layout import Kind, Layout, info_name
-from trtcache.store.listing import TYPED
-from trtcache.store.locks import Locks
-from trtcache.store.manifest import EngineManifest
-from trtcache.store.models import SavedModels
-from trtcache.store.older_types import read_number_types
-from trtcache.store.pins import Pins
-from trtcache.store.protection import Protection
-from trtcache.store.removal import Removal
-from trtcache.store.space import Space
-from trtcache.store.spool import Spool
-from trtcache.store.statistics import StoredStatistics
-from trtcache.store.summaries import Summaries
-from trtcache.store.tables import Tables
-from trtcache.store.usage import Usage
-from trtcache.support.checksums import FileDigest
+from trtcache.errors import NotFoundError, UnavailableError
+from trtcache.record import Stats, Use
+from trtcache.store.directory import Directory
+from trtcache.store.disk.layout import Layout
+from trtcache.store.kinds import KINDS
+from trtcache.store.operations.entries import Entries
+from trtcache.store.operations.intermediates import SavedModels, SmallFiles, Summaries, Tables
+from trtcache.store.operations.jobs import Jobs
+from trtcache.store.operations.publishing import Publisher
+from trtcache.store.operations.references import References
+from trtcache.store.operations.uploads import Uploads
+from trtcache.store.upkeep.prune import prune_directory
+from trtcache.store.upkeep.space import Space
+from trtcache.store.upkeep.verify import Finding, verify_directory
+from trtcache.upkeep import Removed
 
-_log = logging.getLogger(__name__)
+if TYPE_CHECKING:  # Importing these loads boto3, which is optional.
+    from trtcache.store.bucket.move_in import Moved
+    from trtcache.store.bucket.objects import Objects
+    from trtcache.store.bucket.tier import BucketTier
+
+_Value = TypeVar("_Value")
+PeriodicTasks = dict[Callable[[], object], float]  # Each task is given with its period in seconds.
 
 
 class Store:
-    mirrored: tuple[Kind, ...] = ()  # the kinds whose manifests stay when their files are evicted
-
-    def __init__(self, cache_dir: Path, index_dir: Path | None = None, max_size: int | None = None) -> None:
-        self.layout = layout = Layout(cache_dir)
-        self.locks = Locks(layout)
-        self.spool = Spool(layout.cache_dir)
-        self.damage = DamageLog(lambda: self.usage.count("damaged"))
-        self.entries = Entries(layout, self.spool, self.damage)
-        self.labels = Labels(layout, self.damage)
-        self.pins = Pins(layout)
-        self.aliases = StoredAliases(layout, self.damage)
-        self.jobs = Jobs(layout)
-        self.index_path = self._index_path(index_dir)
-        self.inventory = Inventory(layout, self.locks, self.entries, self.labels, self.index_path, self.mirrored)
-        self.index = self.inventory.index
-        self.blobs = Blobs(layout, self.inventory.refresh)
-        self.tables = Tables(layout, self.locks, self.inventory.refresh, self.damage)
-        self.statistics = StoredStatistics(layout, self.inventory.refresh)
-        self.models = SavedModels(layout, self.inventory.refresh)
-        self.summaries = Summaries(self.index)
-        self.usage = Usage(layout, self.index)
-        self.space = Space(self, max_size)
-        self._use: int | None = None
+    def __init__(
+        self, cache_dir: Path, index_dir: Path | None = None, max_size: int | None = None, bucket: str | None = None
+    ) -> None:
+        """Nothing is read or written before `open`. With the URL of a `bucket`, the directory holds only copies."""
+        self._directory = directory = Directory(cache_dir, index_dir, is_tier=bucket is not None)
+        self._space = space = Space(directory, max_size)
+        self._tier = tier = None if bucket is None else _open_tier(directory, space, bucket)
+        self.cache_dir = directory.layout.cache_dir
+        self.root = directory.layout.root  # Every stored file and every temporary folder lies below this.
+        self.entries = Entries(directory, tier)
+        self.references = References(directory, tier, self.entries)
+        self.jobs = Jobs(directory)
+        self.uploads = Uploads(directory, space, tier)
+        self.publisher = Publisher(directory, space, tier, self.entries, self.jobs, self.uploads)
+        self.tables = Tables(directory, tier)
+        self.models = SavedModels(directory, tier)
+        self.statistics = SmallFiles("statistics", directory, tier)
+        self.timing = SmallFiles("timing", directory, tier)
+        self.summaries = Summaries(directory, tier)
+        self.usage = directory.usage
+        self.memory = directory.memory
 
     def open(self) -> None:
-        self.layout.create()
-        with suppress(OSError):  # a disk with no room for the lock's file still serves
-            if not self.try_use():
-                raise UnavailableError(
-                    f"The cache directory {self.layout.cache_dir} is being moved into a bucket. Wait for `trtcache "
-                    "move-in` to end, and set TRTCACHE_BUCKET."
-                )
-        if self.layout.binding.exists():  # what is done here without the bucket would be undone by it
-            raise UnavailableError(
-                f"The cache directory {self.layout.cache_dir} holds copies from the bucket that {self.layout.binding} "
-                "names. Set TRTCACHE_BUCKET to that, or choose another directory with --cache-dir."
-            )
-        self.index.open()
-
-    def try_use(self, *, alone: bool = False) -> bool:
-        """Keeps a move into a bucket apart from all other use, until `close`."""
-        if self._use is None:
-            self._use = self.locks.try_use_directory(alone=alone)
-        return self._use is not None
+        (self._tier or self._directory).open()
 
     def close(self) -> None:
-        with suppress(TrtcacheError, OSError):  # counters and times are not worth a failure
-            self.usage.flush()
-        self.index.close()
-        if (use := self._use) is not None:
-            self._use = None
-            os.close(use)
+        (self._tier or self._directory).close()
 
-    def whole_entry(self, key: str) -> EngineManifest | None:
-        """An entry whose engine is sound. If the engine is damaged, the entry is set aside."""
-        if self.entry_fault(key) is not None:
-            with self.locks.changing(key):  # it may have been in the middle of a change
-                if fault := self.entry_fault(key):
-                    self.set_aside(key, fault)
-                    return None
-        manifest = self.entries.manifest(key)
-        # An entry that is not yet checked may have come just now.
-        return manifest if manifest and self.entries.file_fault(manifest) is None else None
+    def check_writable(self) -> None:
+        """Create the cache directory if it is missing. Raises UnavailableError if it cannot be written."""
+        self._directory.layout.create()
 
-    def entry_fault(self, key: str, *, reread: bool = False) -> str | None:
-        """What is wrong with the key's entry. None if it is whole, or if there is none."""
-        if (manifest := self.entries.manifest(key)) is None:
-            return self.entries.manifest_fault(key)
-        return self.entries.file_fault(manifest, reread=reread)
+    def periodic_tasks(self) -> PeriodicTasks:
+        """What every process must do regularly while it has the store open."""
+        return {self.usage.flush: 1, self._directory.layout.scratch.renew: 60}
 
-    def set_aside(self, key: str, fault: str) -> None:
-        """Its pin and labels stay, for the engine that is built in its place. Call while `changing` the key."""
-        _log.warning("Entry %s is set aside, and will be built again: %s.", key, fault)
-        aside = self.layout.item("damaged", key)
-        durable.remove(self.layout, aside)
-        with suppress(FileNotFoundError):
-            durable.move_in(self.layout.entry(key), aside)
-            os.utime(aside)
-        self.usage.count("damaged")
-        self.inventory.refresh("damaged", key)
-        self.inventory.refresh("engines", key)
+    def start_serving(self) -> PeriodicTasks:
+        """Make this process's size limit the directory's, and return the further tasks that a server must run."""
+        self._space.announce_limit()
+        return {self.tidy: 30, **(self._tier.periodic_tasks() if self._tier else {})}
 
-    def drop_damaged_files(self, key: str) -> EngineManifest | None:
-        """Take a damaged log or info file out of the entry, and write the info again if the log has it."""
-        with self.locks.changing(key):
-            manifest = self.entries.manifest(key)
-            for name in self.entries.side_faults(manifest) if manifest else ():
-                manifest = manifest and self.entries.drop_file(manifest, name)
-            if manifest and info_name(key) in manifest.lost_files:
-                manifest = self.entries.add_info(manifest)
-            self.inventory.refresh("engines", key)
-        return manifest
+    def transaction(self, key: str) -> AbstractContextManager[None]:
+        """Make several reads and job changes for one key atomic, against other threads and processes."""
+        return self._directory.locks.changing(key)
 
-    def number_types(self, manifest: EngineManifest) -> tuple[str, ...]:
-        """The types in the entry's engine that not every GPU has."""
-        if (types := self.entries.known_types(manifest)) is None:
-            types = read_number_types(manifest, partial(self.entries.open_in_place, manifest))
-            if parts := [*filter(None, map(self.entries.manifest, manifest.part_keys))]:
-                types = in_table_order(name for part in parts for name in self.number_types(part))
-            self.entries.older_types[manifest.spec.key, manifest.created_at] = types
-        return types
+    def read_settled(self, key: str, read: Callable[[], _Value | None]) -> _Value | None:
+        """Call `read`. If it finds nothing, wait for any change to the key that is under way, and call it again."""
+        if (value := read()) is not None:
+            return value
+        with self.transaction(key):
+            return read()
 
-    def list_older_types(self) -> None:
-        """Before a listing by precision, so that entries of an older trtcache are found by their true one."""
-        for key in self.index.keys_without(TYPED):
-            if manifest := self.entries.manifest(key):
-                self.number_types(manifest)
-                self.inventory.refresh("engines", key)
+    def temporary_folder(self) -> AbstractContextManager[Path]:
+        """A folder on the cache's filesystem that is removed after the block, or after this process dies."""
+        return self._directory.layout.scratch.folder()
 
-    def list_entry(self, manifest: EngineManifest, labels: dict[str, str]) -> None:
-        """Merge labels into an entry's and bring the index up to date. Call while `changing` the key."""
-        self.labels.merge(manifest.spec.key, labels)
-        self.inventory.refresh("engines", manifest.spec.key)
+    def write_file(self, path: Path, data: bytes) -> None:
+        """Atomically write a file in the cache directory that is not a stored item."""
+        self._directory.layout.scratch.write_file(path, data)
 
-    def remove(self, key: str) -> bool:
-        """Remove a key's entry, job, labels and saved model, but not its table. Call while `changing` the key."""
-        had_job = self.layout.job(key).exists()
-        self.jobs.remove(key)
-        had_entry = self.entries.remove(key)
-        self.labels.remove(key)
-        self.models.remove(key)
-        self.inventory.refresh("engines", key)
-        return had_job or had_entry
+    def try_use_gpu(self, name: str) -> bool:
+        """Take a GPU for the rest of this process's life. Returns False if another build has it."""
+        return self._directory.locks.try_own_gpu(name) is not None
 
-    def protection(self) -> Protection:
-        return Protection(self.pins.all(), self.aliases, self.entries.manifest, self.entries.set_aside_manifest)
+    def shared_objects(self) -> "Objects":
+        """The bucket's objects, among which a farm keeps its own documents."""
+        assert self._tier is not None
+        return self._tier.objects
 
-    def eviction_protection(self) -> Protection | None:
-        return self.protection()
+    def update_index(self) -> None:
+        """Bring the index up to date with changes that were made without it, such as from another machine."""
+        self._directory.inventory.reconcile()
 
-    @contextmanager
-    def holding_references(self) -> Iterator[None]:
-        """Until the block ends, no other process or node pins, cancels, deletes or moves an alias."""
-        with self.locks.space():
-            yield
+    def trim(self, *, sparing: str) -> None:
+        """Evict what is over the size limit, except the entry `sparing`."""
+        self._space.trim(sparing=sparing)
 
-    def evict(self, kind: Kind, key: str) -> bool:
-        """False if it has been pinned meanwhile. Call while `changing` the key."""
-        if kind != "engines":
-            durable.remove(self.layout, self.layout.item(kind, key))
-            self.inventory.refresh(kind, key)
-            if kind == "damaged" and not (self.layout.entry(key).exists() or self.layout.job(key).exists()):
-                self.labels.remove(key)  # they were kept for an engine that nobody has built again
-        elif self.pins.has(key):
-            return False
-        else:
-            self.remove(key)
-        return True
+    def tidy(self, *, unused_for: float | None = None, dry_run: bool = False) -> list[Removed]:
+        """Prune the cache directory, but not the bucket."""
+        return prune_directory(self._directory, self._space, unused_for, dry_run=dry_run)
 
-    # The rest is for a store with a bucket behind it. A directory on its own has everything already.
+    def prune(
+        self, *, unused_for: float | None = None, max_size: int | None = None, dry_run: bool = False
+    ) -> list[Removed]:
+        """Remove leftovers and what was unused for so many seconds, and evict down to `max_size` or the limit."""
+        self.usage.flush()
+        removed = []
+        if self._tier:
+            from trtcache.store.bucket.prune import BucketPruner
 
-    def fetch_inputs(self, job: Job) -> None:
-        """Before a worker runs, which cannot reach the bucket: all that it needs or could reuse."""
+            self._tier.bucket.uses.flush()
+            removed = BucketPruner(self._directory, self._tier, unused_for).run(dry_run=dry_run)
+        space = self._space if max_size is None else Space(self._directory, max_size)
+        return removed + prune_directory(self._directory, space, unused_for, dry_run=dry_run)
 
-    def share_results(self, job: Job) -> None:
-        """While a worker runs, and however it has ended: its table, statistics, analysis and saved model."""
+    def verify(self, *, dry_run: bool = False) -> Iterator[Finding]:
+        """Hash every file again. Unless `dry_run`, damaged files are restored, set aside or removed."""
+        if self._tier:
+            yield from self._tier.verify(dry_run=dry_run)
+        for finding in verify_directory(self._directory, self.entries.drop_damaged_files, dry_run=dry_run):
+            if finding.fault and not dry_run and finding.kind == "engines":
+                self.entries.refresh(finding.key)  # Only this node's copy was set aside.
+            yield finding
+        yield from self.references.verify_aliases(dry_run=dry_run)
+        if not dry_run:
+            self._directory.index.check(thoroughly=True)
+            self._directory.inventory.reconcile(everything=True)
 
-    def send_ahead(self, key: str, folder: Path, files: Mapping[str, FileDigest]) -> None:
-        """The slow part of publishing an entry, to be done before a lock is taken."""
+    def stats(self) -> Stats:
+        directory = self._directory
+        self.usage.flush()
+        totals, counters = directory.index.totals(), directory.index.counters()
+        stored = {kind: Use(count=totals.get(kind, (0, 0))[0], bytes=totals.get(kind, (0, 0))[1]) for kind in KINDS}
+        jobs = Counter(job.status for job in self.jobs.all())
+        hits, misses = counters.get("hits", 0), counters.get("misses", 0)
+        return Stats(
+            size=sum(use.bytes for use in stored.values()),
+            max_size=self._space.limit,
+            reserved=directory.layout.scratch.reserved(),
+            stored=stored,
+            pinned=len(directory.pins.all()),
+            queued=jobs["queued"],
+            building=jobs["building"],
+            hits=int(hits),
+            misses=int(misses),
+            hit_rate=hits / (hits + misses) if hits + misses else None,
+            builds=int(counters.get("builds", 0)),
+            failures=int(sum(value for name, value in counters.items() if name.startswith("failures:"))),
+            evictions=int(counters.get("evictions", 0)),
+            damaged=int(counters.get("damaged", 0)),
+            build_seconds=round(counters.get("build_seconds", 0), 3),
+            seconds_saved=round(counters.get("seconds_saved", 0), 3),
+        )
 
-    def fetch_entry(self, key: str) -> None:
-        """Have all the files of an entry in its folder. Call with no lock held."""
 
-    def look_again(self, key: str) -> None:
-        """Learn now what other nodes have done to a key's entry, labels, pin and saved model."""
+def move_into_bucket(cache_dir: Path, index_dir: Path | None, url: str) -> Iterator["Moved"]:
+    """Upload all that a cache directory holds, and make the directory a tier of that bucket."""
+    if not Layout(cache_dir).root.is_dir():
+        raise NotFoundError(f"There is no cache directory {str(cache_dir)!r}. Check --cache-dir.")
+    _require_boto3()
+    from trtcache.store.bucket.move_in import move_in
 
-    def catch_up(self) -> None:
-        """Learn now what other nodes have done to any key."""
+    return move_in(cache_dir, index_dir, url)
 
-    def chores(self) -> dict[Callable[[], object], float]:
-        """What a lasting process does from time to time, and the seconds between."""
-        return {}
 
-    def collect(self, unused_for: float | None, dry_run: bool) -> list[Removal]:
-        """The bucket's share of `trtcache prune`."""
-        return []
+def _open_tier(directory: Directory, space: Space, url: str) -> "BucketTier":
+    _require_boto3()
+    from trtcache.store.bucket.tier import BucketTier
 
-    def check_bucket(self, dry_run: bool) -> Iterable[tuple[str, str, str | None]]:
-        """The bucket's share of `trtcache verify`: the kind, key and fault of each item."""
-        return ()
+    return BucketTier(directory, space, url)
 
-    def signed_url(self, key: str, name: str, digest: FileDigest) -> str | None:
-        """Where a file of an entry can be fetched without this node, for a short time."""
-        return None
 
-    def _index_path(self, index_dir: Path | None) -> Path:
-        if index_dir is None:
-            return self.layout.root / "index.sqlite"
-        # Several cache directories may share one folder for their indexes.
-        name = hashlib.sha256(os.fsencode(self.layout.root.resolve())).hexdigest()[:16]
-        return index_dir / f"index-{name}.sqlite"
+def _require_boto3() -> None:
+    if find_spec("boto3") is None:
+        raise UnavailableError("A bucket needs boto3. Install it, or the extra `fleet`, or unset TRTCACHE_BUCKET.")

@@ -1,75 +1,62 @@
-"""Telling that a file is unchanged without reading it."""
+"""Detecting that a file has changed, without reading it."""
 
 import os
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Generic, TypeVar
 
-State = tuple[int, int, int, int]
-_Parsed = TypeVar("_Parsed")
-
-# File times move in ticks of up to 10 ms, so a younger file could change again and keep its state.
-_SETTLED_NS = 20_000_000
+FileState = tuple[int, int, int, int]
+# File times move in ticks of up to 10 ms, so a file that is younger than this could change again and keep its state.
+SETTLED_NS = 20_000_000
 
 
-def state_of(status: os.stat_result) -> State:
-    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns  # ctime, as mtime can be set back
+def state_of(status: os.stat_result) -> FileState:
+    """Values of which one changes whenever the file does. They include ctime, because mtime can be set back."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
-class ParsedFiles(Generic[_Parsed]):
-    """Parses an unchanged file once. Callers share the results, and must not change them."""
-
-    def __init__(self, parse: Callable[[bytes], _Parsed], capacity: int = 4096) -> None:
-        self._parse = parse
-        self._capacity = capacity
-        self._known: dict[State, _Parsed] = {}
-
-    def read(self, path: Path) -> _Parsed:
-        with path.open("rb", buffering=0) as file:  # unlike a stat, an open makes NFS ask its server
-            status = os.fstat(file.fileno())
-            if (parsed := self._known.get(state_of(status))) is not None:
-                return parsed
-            is_settled = status.st_ctime_ns < time.time_ns() - _SETTLED_NS
-            parsed = self._parse(file.read())
-        if is_settled:
-            if len(self._known) >= self._capacity:
-                self._known.clear()
-            self._known[state_of(status)] = parsed
-        return parsed
+def state_at(path: Path | str) -> FileState | None:
+    """The state of a file or folder, or None if there is none."""
+    try:
+        return state_of(os.stat(path))  # noqa: PTH116  (Making a Path takes longer than the call.)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 class Watch:
-    """The files that an answer was made from, and those whose absence it relied on."""
+    """The states of the files that a value was computed from, including the files that were absent."""
 
-    def __init__(self, states: dict[str, State | None]) -> None:
-        self.states = states
+    __slots__ = ("_absent", "_present")
+
+    def __init__(self, present: Iterable[tuple[str, FileState]] = (), absent: Iterable[str] = ()) -> None:
+        self._present, self._absent = tuple(present), tuple(absent)
 
     @classmethod
     def since(cls, started_ns: int, paths: Iterable[Path]) -> "Watch | None":
-        """None if any of them may have changed after the making of the answer started."""
-        states: dict[str, State | None] = {}
+        """Watch files that were read after `started_ns`. Returns None if one may have changed since that time."""
+        present, absent = [], []
         for path in paths:
             nearest = path
-            while (status := _status(nearest)) is None:  # had it gone lately, its folder would show that
+            while (state := state_at(nearest)) is None:  # A recent removal shows in the time of the parent folder.
                 nearest = nearest.parent
-            if status.st_ctime_ns >= started_ns - _SETTLED_NS:
+            if state[-1] >= started_ns - SETTLED_NS:
                 return None
-            states[str(path)] = state_of(status) if nearest is path else None
-        return cls(states)
+            if nearest is path:
+                present.append((str(path), state))
+            else:
+                absent.append(str(path))
+        return cls(present, absent)
 
     def holds(self) -> bool:
+        """Whether no watched file has changed, gone or appeared."""
         try:
-            for path, state in self.states.items():
-                if os.access(path, os.F_OK) if state is None else state_of(os.stat(path)) != state:  # noqa: PTH116
+            if self._present:  # Unlike a stat, an open makes an NFS client ask its server.
+                os.close(os.open(self._present[0][0], os.O_RDONLY))
+            for path, state in self._present:
+                if state_of(os.stat(path)) != state:  # noqa: PTH116
                     return False
         except OSError:
             return False
-        return True
+        return not any(os.access(path, os.F_OK) for path in self._absent)
 
-
-def _status(path: Path) -> os.stat_result | None:
-    try:
-        return path.stat()
-    except FileNotFoundError:
-        return None
+    def __len__(self) -> int:
+        return len(self._present) + len(self._absent)

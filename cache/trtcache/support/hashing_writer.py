@@ -1,4 +1,4 @@
-"""Writing a large file that must be hashed and then synced, with the three at work at the same time."""
+"""Writing a large file while other threads hash it and flush it to the disk."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from trtcache.support.checksums import FileDigest
 _STEP_BYTES = 8 << 20
 _WORTH_A_THREAD = 1 << 20
 
-# Apart, so that a slow disk holds up no hash.
+# The pools are separate, so that a slow disk does not delay hashing.
 _hashers = background_threads("hash")
 _flushers = background_threads("flush")
 
@@ -39,7 +39,7 @@ class HashingWriter:
         return FileDigest(size=self.size, sha256=self._hash.hexdigest())
 
     def wait(self) -> None:
-        """Call it before the file's own fsync, which does not report again a fault that a flush has met."""
+        """Wait for the last flush, and raise its error. A later fsync would not report that error again."""
         if self._flushing:
             self._flushing.result()
 

@@ -1,1 +1,1 @@
-"""HTTP. Routes only translate, and only this package knows statuses."""
+"""The HTTP API. Only this package knows routes, headers and status codes."""

@@ -1,4 +1,4 @@
-"""Who may ask. With tokens, each request needs one; without, only this machine's own users and pages get in."""
+"""Access control. With tokens, each request needs one. Without, requests from foreign web pages are refused."""
 
 import ipaddress
 import logging
@@ -13,7 +13,7 @@ from trtcache_service.tokens import Grant, hash_token, read_grants
 
 Headers = dict[bytes, bytes]
 
-OPEN_PATHS = frozenset({"/", "/healthz", "/readyz", "/docs", "/openapi.json"})  # they tell nothing of the cache
+OPEN_PATHS = frozenset({"/", "/healthz", "/readyz", "/docs", "/openapi.json"})  # These reveal nothing about the cache.
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +25,10 @@ def needed_scope(method: str, path: str) -> str:
 
 
 class TokenGuard:
-    """Browsers send no bearer token of their own accord, so a foreign page gets nowhere."""
+    """Requires a bearer token.
+
+    Browsers never add one by themselves, so foreign web pages need no check of their own.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -33,7 +36,7 @@ class TokenGuard:
         self._watch: Watch | None = None
 
     def admit(self, method: str, path: str, headers: Headers) -> str | None:
-        """Returns the token's name."""
+        """Raise if the request is not allowed. Otherwise return its token's name."""
         if path in OPEN_PATHS or (path.startswith("/web/") and method in ("GET", "HEAD")):
             return None
         kind, _, token = headers.get(b"authorization", b"").strip().partition(b" ")
@@ -60,7 +63,7 @@ class TokenGuard:
 
 
 class OriginGuard:
-    """A page on another site can make a browser send requests here, directly or by pointing its own name here."""
+    """Refuses requests that a foreign web page makes a browser send, either across sites or by DNS rebinding."""
 
     def __init__(self, allowed_hosts: tuple[str, ...], *, is_public: bool) -> None:
         self._is_public = is_public
@@ -80,7 +83,7 @@ class OriginGuard:
         if (origin := headers.get(b"origin")) is not None:
             sender = origin.lower().partition(b"://")[2]
             is_foreign = sender != host and _name_of(sender.decode("latin-1")) not in self._allowed
-        else:  # such as an image's source. A link that the user follows is not the page's doing.
+        else:  # A request for an image, say, has no Origin. A link that the user follows is allowed.
             is_followed = method == "GET" and headers.get(b"sec-fetch-dest") == b"document"
             is_foreign = headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site") and not is_followed
         if is_foreign:
@@ -96,7 +99,9 @@ class OriginGuard:
         try:
             address = ipaddress.ip_address(name)
         except ValueError:
-            return self._is_public and "." not in name  # a container's name, which no stranger can register
+            return (
+                self._is_public and "." not in name
+            )  # Nobody can register a name without a dot, such as a container's.
         return self._is_public or address.is_loopback or address.is_unspecified
 
 

@@ -1,4 +1,4 @@
-"""The application."""
+"""Creating the FastAPI application."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,24 +8,25 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-import trtcache.graph.summarise  # noqa: F401  (so that the first request does not wait for onnx to load)
 from trtcache_service.api.docs_page import add_docs_page
 from trtcache_service.api.gateway import Gateway
 from trtcache_service.api.metrics import Metrics
 from trtcache_service.api.openapi import add_referenced_schemas
 from trtcache_service.api.problems import add_problem_handlers
 from trtcache_service.api.process import drain_on_signals, tune_process
-from trtcache_service.api.replay import Replay
-from trtcache_service.api.routes import aliases as alias_routes
-from trtcache_service.api.routes import analyses as analysis_routes
-from trtcache_service.api.routes import blobs as blob_routes
-from trtcache_service.api.routes import calibrations as calibration_routes
-from trtcache_service.api.routes import engines as engine_routes
-from trtcache_service.api.routes import exports as export_routes
-from trtcache_service.api.routes import files as file_routes
-from trtcache_service.api.routes import status as status_routes
-from trtcache_service.api.routes import upkeep as upkeep_routes
-from trtcache_service.api.routes import web as web_routes
+from trtcache_service.api.routes import (
+    aliases,
+    analyses,
+    blobs,
+    calibrations,
+    engines,
+    exports,
+    files,
+    status,
+    upkeep,
+    web,
+)
+from trtcache_service.api.waiting import Waiting
 from trtcache_service.engines.service import EngineService
 from trtcache_service.settings import Settings
 
@@ -35,13 +36,14 @@ class _App(FastAPI):
         return add_referenced_schemas(super().openapi())
 
     def build_middleware_stack(self) -> ASGIApp:
-        """Outside FastAPI's own layers, so that its answer to a crash has an id too, and a replay passes by them."""
-        settings = self.state.settings
-        return Gateway(Replay(super().build_middleware_stack(), settings.idle_timeout), settings, self.state.metrics)
+        """The gateway is outside FastAPI's own layers, so that even FastAPI's answer to a crash has a request id."""
+        return Gateway(
+            super().build_middleware_stack(), self.state.settings, self.state.metrics, lambda: self.state.service
+        )
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
-    """Settings default to the environment's."""
+    """Create the application. By default, its settings come from the environment."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -49,6 +51,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
             service.store.usage.on_count = app.state.metrics.count
             service.start_serving()
             app.state.service = service
+            app.state.waiting = Waiting(service)
             tune_process()
             drain_on_signals(service)
             yield
@@ -66,17 +69,9 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.state.metrics = Metrics()
     add_problem_handlers(app)
     add_docs_page(app)
-    for routes in (
-        engine_routes,
-        file_routes,
-        export_routes,
-        calibration_routes,
-        analysis_routes,
-        alias_routes,
-        blob_routes,
-        status_routes,
-        upkeep_routes,
-        web_routes,
-    ):
+    # Routes are tried in order, so those that a rollout calls most often come first.
+    for router in (engines.remembering, aliases.remembering, files.remembering):
+        app.include_router(router)
+    for routes in (engines, files, exports, calibrations, analyses, aliases, blobs, status, upkeep, web):
         app.include_router(routes.router)
     return app

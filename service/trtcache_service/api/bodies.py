@@ -1,8 +1,8 @@
-"""Reading request bodies. Files go straight to disk, and all work on them is done in threads."""
+"""Reading request bodies. Uploads are streamed to the disk by threads, so the event loop only moves bytes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -11,21 +11,24 @@ from fastapi import Request
 from pydantic import BaseModel
 from python_multipart.multipart import parse_options_header
 from starlette.concurrency import run_in_threadpool
+from starlette.types import Receive
 
-from trtcache.errors import InvalidOptionsError, RequestTimeoutError, TooLargeError
+from trtcache.errors import BlobMissingError, InvalidOptionsError, RequestTimeoutError, TooLargeError
 from trtcache.request import BuildRequest, check_json_size, load_json_object, validate
-from trtcache.store.blobs import Upload
-from trtcache.store.space import Reservation
+from trtcache.store.operations.uploads import Upload
+from trtcache.store.upkeep.space import Reservation
 from trtcache.support.background import background_threads
 from trtcache_service.api.form import BuildForm
+from trtcache_service.engines.model_reader import StillReadingError
 from trtcache_service.engines.service import EngineService
 
-_BATCH_BYTES = 2 << 20  # large enough that the trips to a thread do not count
+_BATCH_BYTES = 2 << 20  # Batches of this size make the cost of handing them to a thread negligible.
 _writers = background_threads("upload", 40)
+_Answer = TypeVar("_Answer")
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
 
-def idle_error(seconds: float) -> RequestTimeoutError:
+def _idle_error(seconds: float) -> RequestTimeoutError:
     return RequestTimeoutError(
         f"Nothing of the body arrived for {seconds:g} seconds. Send it again, or raise --idle-timeout."
     )
@@ -38,10 +41,19 @@ async def _chunks(request: Request, idle_seconds: float) -> AsyncIterator[bytes]
             async with asyncio.timeout(idle_seconds):
                 chunk = await anext(stream, None)
         except TimeoutError:
-            raise idle_error(idle_seconds) from None
+            raise _idle_error(idle_seconds) from None
         if chunk is None:
             return
         yield chunk
+
+
+async def read_small_body(request: Request, idle_seconds: float) -> bytes:
+    """Read a whole body. The request keeps it, so it can be read again."""
+    try:
+        async with asyncio.timeout(idle_seconds):
+            return await request.body()
+    except TimeoutError:
+        raise _idle_error(idle_seconds) from None
 
 
 def _declared_size(request: Request) -> int:
@@ -51,9 +63,9 @@ def _declared_size(request: Request) -> int:
 
 @asynccontextmanager
 async def reserved_room(request: Request, service: EngineService) -> AsyncIterator[Reservation]:
-    """Before the first byte is read, so that a client that waits for `100 Continue` sends none in vain."""
+    """Reserve room before the body is read, so that a client that waits for `100 Continue` sends nothing in vain."""
     _check_upload_size(size := _declared_size(request), service.settings.max_upload)
-    reservation = Reservation(service.store)
+    reservation = service.store.uploads.reserve()
     try:
         await run_in_threadpool(reservation.grow_to, size)
         yield reservation
@@ -64,7 +76,7 @@ async def reserved_room(request: Request, service: EngineService) -> AsyncIterat
 async def stream_body(
     request: Request, service: EngineService, room: Reservation, consume: Callable[[bytes], object]
 ) -> None:
-    """One batch is written while the next arrives."""
+    """Pass the body to `consume` in batches. One batch is written while the next one arrives."""
     batch: list[bytes] = []
     received = handed_over = 0
     writing: asyncio.Future[None] | None = None
@@ -84,7 +96,7 @@ async def stream_body(
                 writing = asyncio.wrap_future(_writers.submit(copy_context().run, write, batch, received))
                 batch, handed_over = [], received
     finally:
-        if writing:  # the file must not be closed under it
+        if writing:  # The file must not be closed while a thread writes to it.
             await asyncio.shield(writing)
     await run_in_threadpool(write, batch, received)
     service.store.usage.count("bytes_received", received)
@@ -99,7 +111,7 @@ def _check_upload_size(size: int, limit: int) -> None:
 
 
 async def clean_up(close: Callable[[], object]) -> None:
-    """Runs even when the request was cancelled. In a thread, as removing a large file takes a while."""
+    """Call `close` even if the request was cancelled. It runs in a thread, since removing a large file is slow."""
     with anyio.CancelScope(shield=True):
         await run_in_threadpool(close)
 
@@ -117,7 +129,7 @@ async def json_body(request: Request, service: EngineService, kind: type[_Parsed
 async def build_request(
     request: Request, service: EngineService
 ) -> AsyncIterator[tuple[BuildRequest, dict[str, Upload]]]:
-    """The request in either body, and its files. Those that were not kept are gone afterwards."""
+    """Parse a JSON or multipart build request. Uploads that the block has not stored are removed after it."""
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     media_type = media_type.lower()
     if media_type == b"application/octet-stream":
@@ -125,10 +137,28 @@ async def build_request(
     if media_type != b"multipart/form-data":
         yield await json_body(request, service, BuildRequest), {}
         return
-    form = BuildForm(service.store.blobs, parameters.get(b"boundary", b""))
+    form = BuildForm(service.store.uploads, parameters.get(b"boundary", b""))
     async with reserved_room(request, service) as room:
         try:
             await stream_body(request, service, room, form.feed)
             yield await run_in_threadpool(form.finish), form.uploads
         finally:
             await clean_up(form.close)
+
+
+async def submit_when_read(submit: Callable[..., _Answer]) -> _Answer:
+    """Call `submit(blocking=...)` in a thread. While the request's model is being read, no thread is held."""
+    try:
+        return await run_in_threadpool(submit, blocking=False)
+    except StillReadingError as waiting:
+        reading = asyncio.wrap_future(waiting.reading)
+    # Other requests share this reading, so it must not be cancelled. It may have used their files, and lost them.
+    with suppress(BlobMissingError, FileNotFoundError):
+        await asyncio.shield(reading)
+    return await run_in_threadpool(submit, blocking=True)
+
+
+async def disconnection(receive: Receive) -> None:
+    """Wait until the client has closed its connection."""
+    while (await receive())["type"] != "http.disconnect":
+        pass

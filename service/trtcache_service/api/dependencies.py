@@ -4,7 +4,8 @@ from typing import Annotated
 
 from fastapi import Depends, Path, Query, Request
 
-from trtcache.store.layout import checked_key
+from trtcache.store.names import checked_key
+from trtcache_service.api.waiting import Waiting
 from trtcache_service.engines.service import EngineService
 
 
@@ -13,11 +14,19 @@ async def _service(request: Request) -> EngineService:
     return service
 
 
+async def _waiting(request: Request) -> Waiting:
+    waiting: Waiting = request.app.state.waiting
+    return waiting
+
+
 async def _key(key: Annotated[str, Path(description="64 hex digits, as `POST /engines` returns them.")]) -> str:
     return checked_key(key.lower())
 
 
 Service = Annotated[EngineService, Depends(_service)]
+Waits = Annotated[Waiting, Depends(_waiting)]
 Key = Annotated[str, Depends(_key)]
 Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the build to end.")]
-DryRun = Annotated[bool, Query(description="Give the key and status; make and keep nothing.")]
+DryRun = Annotated[
+    bool, Query(description="Return only the key and the status. Nothing is built, and no file is kept.")
+]

@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
-_FILES = "web/swagger"  # among the web page's, which need no token
+_FILES = "web/swagger"  # Files under /web need no token.
 
 
 def add_docs_page(app: FastAPI) -> None:

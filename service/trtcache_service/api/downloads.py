@@ -1,4 +1,4 @@
-"""Sending a verified file: validators, ranges, and bytes straight from the page cache."""
+"""Sending a verified file, with ETags and ranges, directly from the kernel's page cache."""
 
 import asyncio
 import base64
@@ -16,17 +16,18 @@ from starlette.types import Receive, Scope, Send
 
 from trtcache.errors import UnavailableError
 from trtcache.support.checksums import FileDigest
-from trtcache_service.api.replay import MAX_ANSWER_BYTES
+from trtcache_service.api.bodies import disconnection
+from trtcache_service.engines.answers import MAX_BODY_BYTES
 from trtcache_service.engines.files import OpenFile
 
 BYTES = "application/octet-stream"
 
-_UNCACHED = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}  # logs hold callers' names
+_UNCACHED = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}  # Logs contain users' text.
 _SLICE_BYTES = 2 << 20
 _LAST_BYTES = 1 << 16
 _RANGE = re.compile(r"bytes=\s*([0-9]{0,30})-([0-9]{0,30})", re.IGNORECASE)
 _mappings: WeakValueDictionary[tuple[int, int, int], mmap.mmap] = WeakValueDictionary()
-_libc = ctypes.PyDLL(None)  # keeps the GIL, which would take longer to get back than the call lasts
+_libc = ctypes.PyDLL(None)  # PyDLL keeps the GIL, which would take longer to get back than `mincore` takes.
 
 
 def download(
@@ -36,7 +37,7 @@ def download(
     cache_control: str = "no-cache",
     on_sent: Callable[[int], object] = lambda _: None,
 ) -> Response:
-    """Call in a thread. It serves the very file that was verified, even if its name has since gone or been taken."""
+    """Respond with the open file that was verified, even if it has since been removed or replaced. This blocks."""
     try:
         response = _respond(request, opened, media_type, cache_control, on_sent)
     except BaseException:
@@ -58,7 +59,7 @@ def _respond(
         return Response(status_code=304, headers=headers)
     if request.method == "HEAD":
         return Response(None, status, headers, media_type)
-    if len(span) <= MAX_ANSWER_BYTES:
+    if len(span) <= MAX_BODY_BYTES:
         on_sent(len(span))
         return Response(_read_unchanged(opened, span), status, headers, media_type)
     return _Stream(opened, span, on_sent, status, headers, media_type)
@@ -67,15 +68,15 @@ def _respond(
 def answer_without_bytes(
     request: Request, name: str, digest: FileDigest, cache_control: str, sign: Callable[[], str | None]
 ) -> Response | None:
-    """For a file that may be in the bucket alone: its headers, or a redirect there. None if it must be sent."""
+    """Answer with only headers or a redirect to the bucket, so that no file is fetched. None if bytes must be sent."""
     status, _, headers = _negotiate(request, name, digest, BYTES, cache_control)
     if status == 304:
         return Response(status_code=304, headers=headers)
-    if request.method == "HEAD":  # a URL is signed for one method
+    if request.method == "HEAD":  # A URL is signed for GET only.
         return Response(None, status, headers, BYTES)
     if (url := sign()) is None:
         return None
-    proof = {name: headers[name] for name in ("ETag", "Repr-Digest")}  # the bucket does not know the SHA-256
+    proof = {name: headers[name] for name in ("ETag", "Repr-Digest")}  # The bucket does not send the SHA-256.
     return Response(status_code=307, headers=_UNCACHED | proof | {"Location": url})
 
 
@@ -105,7 +106,7 @@ def _negotiate(
 
 
 def _asked_range(request: Request, size: int) -> range | None:
-    """Several ranges, or a malformed one, get the whole file, as RFC 9110 allows."""
+    """The requested range. For several ranges or a malformed one, the whole file is sent, as RFC 9110 allows."""
     match = _RANGE.fullmatch(request.headers.get("range", "").strip())
     if match is None or not any(match.groups()) or (all(match.groups()) and int(match[1]) > int(match[2])):
         return None
@@ -119,14 +120,14 @@ def _asked_range(request: Request, size: int) -> range | None:
 def _read_unchanged(opened: OpenFile, span: range) -> bytes:
     data = os.pread(opened.file.fileno(), len(span), span.start)
     now = os.fstat(opened.file.fileno())
-    # Not ctime, which eviction changes too.
+    # The ctime is not compared, because eviction changes it too.
     if len(data) != len(span) or (now.st_size, now.st_mtime_ns) != (opened.status.st_size, opened.status.st_mtime_ns):
         raise UnavailableError(f"{opened.name} was changed on the disk while it was being sent. Ask for it again.")
     return data
 
 
 class _Stream(Response):
-    """Slices of a mapping go to the socket uncopied. Only the kernel reads them, so a cut file cannot raise SIGBUS."""
+    """Sends slices of a memory map without copying. Only the kernel reads them, so truncation cannot cause SIGBUS."""
 
     def __init__(
         self,
@@ -143,7 +144,7 @@ class _Stream(Response):
         self._address = np.frombuffer(self._view, np.uint8).ctypes.data
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        gone = asyncio.ensure_future(_disconnection(receive))
+        gone = asyncio.ensure_future(disconnection(receive))
         position, last = self._span.start, self._span.stop - _LAST_BYTES
         try:
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
@@ -152,7 +153,7 @@ class _Stream(Response):
                 body = self._view[span.start : span.stop] if self._is_resident(span) else await self._read(span)
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 position = span.stop
-                await asyncio.sleep(0)  # a fast client never makes `send` wait
+                await asyncio.sleep(0)  # With a fast client, `send` never lets other requests run.
             if not gone.done():
                 # The end is held back until the rest has left and the file has proved unchanged.
                 await send({"type": "http.response.body", "body": b"", "more_body": True})
@@ -167,7 +168,7 @@ class _Stream(Response):
         return await run_in_threadpool(_read_unchanged, self._opened, span)
 
     def _is_resident(self, span: range) -> bool:
-        """Sending a page that is not in memory would make the event loop wait for the disk."""
+        """Whether a slice is in the page cache. Sending one that is not would make the event loop wait for the disk."""
         start = span.start - span.start % mmap.PAGESIZE
         pages = ctypes.create_string_buffer(-((start - span.stop) // mmap.PAGESIZE))
         failed = _libc.mincore(ctypes.c_void_p(self._address + start), ctypes.c_size_t(span.stop - start), pages)
@@ -175,14 +176,9 @@ class _Stream(Response):
 
 
 def _mapping(opened: OpenFile) -> mmap.mmap:
-    """Downloads that overlap share one, as mapping the pages costs a good part of sending them."""
+    """Map a file into memory. Simultaneous downloads share the map, since mapping costs almost as much as sending."""
     status = opened.status
     identity = status.st_dev, status.st_ino, status.st_size
     if (mapping := _mappings.get(identity)) is None:
         mapping = _mappings[identity] = mmap.mmap(opened.file.fileno(), status.st_size, access=mmap.ACCESS_READ)
     return mapping
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

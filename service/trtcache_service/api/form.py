@@ -8,7 +8,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from trtcache.errors import InvalidModelError, InvalidOptionsError, TooLargeError
 from trtcache.request import BuildRequest, check_json_size, load_json_object, validate
-from trtcache.store.blobs import Blobs, Upload
+from trtcache.store.operations.uploads import Upload, Uploads
 
 _MAX_FILES = 10_000
 _PARTS = tuple(BuildRequest.model_fields)
@@ -16,8 +16,8 @@ _LONGEST_PATH = 4096
 
 
 class BuildForm:
-    def __init__(self, blobs: Blobs, boundary: bytes) -> None:
-        self.uploads: dict[str, Upload] = {}  # by digest
+    def __init__(self, blobs: Uploads, boundary: bytes) -> None:
+        self.uploads: dict[str, Upload] = {}  # The keys are digests.
         self._blobs = blobs
         self._opened: list[Upload] = []
         self._members: dict[str, Any] = {"external_data": {}}
@@ -99,14 +99,14 @@ class BuildForm:
 
     def _on_part_end(self) -> None:
         if self._part == "options":
-            if self._options or self._file_name:  # a text field that was left empty is no fault
+            if self._options or self._file_name:  # An empty text field means no options.
                 self._members["options"] = load_json_object(bytes(self._options), "The part 'options'")
             return
         upload = self._opened[-1]
         digest = upload.finish()
         size = upload.size
         if size == 0 and not self._file_name and self._part != "model":
-            return  # a file field that was left empty, as browsers and /docs send it
+            return  # Browsers and /docs send this for a file field that was left empty.
         if self._file_name is None and 0 < size <= _LONGEST_PATH and _is_text(text := upload.path.read_bytes()):
             raise InvalidOptionsError(
                 f"The part {self._part!r} is the text {text.decode()!r:.100}, not a file. With curl, put @ before "

@@ -1,8 +1,9 @@
-"""What every request passes through: an id, the guard, and a line in the log."""
+"""The middleware that every request passes. It assigns a request id, checks access and writes a line to the log."""
 
 import os
 import re
 import time
+from collections.abc import Callable
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -12,6 +13,7 @@ from trtcache_service import logs
 from trtcache_service.api.access import create_guard
 from trtcache_service.api.metrics import Metrics
 from trtcache_service.api.problems import problem_response
+from trtcache_service.engines.service import EngineService
 from trtcache_service.settings import Settings
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
@@ -19,7 +21,10 @@ _KEY = re.compile(r"/(?:engines|calibrations)/([0-9a-f]{64})")
 
 
 class Gateway:
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, metrics: Metrics, service: Callable[[], EngineService]
+    ) -> None:
+        self._service = service
         self._app = app
         self._guard = create_guard(settings)
         self._metrics = metrics
@@ -30,6 +35,7 @@ class Gateway:
             return
         started, method, path = time.perf_counter(), scope["method"], scope["path"]
         scope["header_map"] = headers = dict(scope["headers"])
+        scope["service"] = self._service()
         request_id = headers.get(b"x-request-id", b"")
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = os.urandom(8).hex().encode()
@@ -56,7 +62,7 @@ class Gateway:
                 await self._app(scope, receive, send_with_id)
         finally:
             self._metrics.count_request(status)
-            # Never the query or a header: callers put secrets there.
+            # The query and the headers are never logged, because callers put secrets there.
             milliseconds = round((time.perf_counter() - started) * 1000, 1)
             about = {"method": method, "path": path[:300], "status": status, "ms": milliseconds}
             logs.write_line("request", fields | about | {"client": (scope.get("client") or ("",))[0]})

@@ -1,4 +1,4 @@
-"""Metrics for Prometheus. Counters are this server's, over all its processes; gauges are the cache directory's."""
+"""Metrics for Prometheus. Counters add up over this server's processes, and gauges describe the cache directory."""
 
 import os
 from collections.abc import Iterator, Mapping

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from trtcache.errors import InvalidOptionsError, TrtcacheError
 from trtcache.record import Failure
-from trtcache.store.durable import disk_error
+from trtcache.support.durable import disk_error
 from trtcache_service import logs
 
 MEDIA_TYPE = "application/problem+json"
@@ -40,6 +40,16 @@ _HEADERS = {
     503: {"Retry-After": "5"},
 }
 
+# The layers below name a remedy only as an operation, in the member `remedy`. Here it becomes a route, in `hint`.
+_HINTS = {
+    "build": "POST /engines",
+    "calibrate": "POST /calibrations",
+    "list_aliases": "GET /aliases",
+    "unpin": "DELETE /engines/{key}/pin",
+    "upload": "PUT /blobs/<digest>",
+    "wait_for_table": "GET /calibrations/{key}?wait=600",
+    "wait": "GET /engines/{key}?wait=600",
+}
 _log = logging.getLogger(__name__)
 
 
@@ -74,7 +84,10 @@ def problem_response(known: TrtcacheError) -> Response:
     headers = dict(_HEADERS.get(status, {}))
     if "record" in known.extra:
         headers["Location"] = known.extra["record"]
-    return _respond(status, Failure.of(known), headers)
+    failure = Failure.of(known)
+    if hint := _HINTS.get(known.extra.get("remedy", "")):
+        failure = Failure(**failure.model_dump() | {"hint": hint.format(key=known.extra.get("key", "<key>"))})
+    return _respond(status, failure, headers)
 
 
 def _as_known(error: Exception) -> TrtcacheError:

@@ -1,4 +1,4 @@
-"""The server's process: how it shares its time, and how it ends."""
+"""Tuning the server's process for low latency, and shutting it down gracefully."""
 
 import asyncio
 import gc
@@ -18,9 +18,9 @@ _log = logging.getLogger(__name__)
 
 
 def tune_process() -> None:
-    sys.setswitchinterval(0.0002)  # by default the event loop waits 5 ms for a thread that runs Python
-    gc.freeze()  # or a full collection walks all that was imported, for some 50 ms
-    with suppress(ValueError, OSError):  # each job and download holds a file open
+    sys.setswitchinterval(0.0002)  # By default, the event loop waits 5 ms for a thread that runs Python.
+    gc.freeze()  # Otherwise each full collection walks all imported objects, which takes some 50 ms.
+    with suppress(ValueError, OSError):  # Each job and each download holds a file open.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
@@ -40,7 +40,7 @@ def drain_on_signals(service: EngineService) -> None:
     for number, handler in handlers.items():
         if callable(handler):
             signal.signal(number, drain)
-    if parent := multiprocessing.parent_process():  # with --workers, where uvicorn's processes would go on alone
+    if parent := multiprocessing.parent_process():  # uvicorn's --workers would outlive their parent.
         asyncio.get_running_loop().add_reader(parent.sentinel, _follow_parent)
 
 

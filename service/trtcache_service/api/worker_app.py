@@ -1,4 +1,4 @@
-"""What a worker of the farm answers over HTTP: its health and its metrics."""
+"""The small HTTP application of a farm worker, with its health checks and metrics."""
 
 from fastapi import FastAPI, Response
 
@@ -6,8 +6,7 @@ from trtcache.errors import UnavailableError
 from trtcache_service.api.metrics import MEDIA_TYPE, Metrics
 from trtcache_service.api.problems import add_problem_handlers
 from trtcache_service.api.routes.status import Health
-from trtcache_service.engines.farm_worker import WorkerService
-from trtcache_service.engines.stats import cache_stats
+from trtcache_service.engines.worker_service import WorkerService
 
 
 def create_worker_app(worker: WorkerService) -> FastAPI:
@@ -21,12 +20,12 @@ def create_worker_app(worker: WorkerService) -> FastAPI:
 
     @app.get("/readyz")
     async def get_readiness() -> Health:
-        if fault := worker.station.fault:
+        if fault := worker.farm_worker.fault:
             raise UnavailableError(fault)
         return Health()
 
     @app.get("/metrics")
     def get_metrics() -> Response:
-        return Response(metrics.render(cache_stats(worker.store), {}), media_type=MEDIA_TYPE)
+        return Response(metrics.render(worker.store.stats(), {}), media_type=MEDIA_TYPE)
 
     return app

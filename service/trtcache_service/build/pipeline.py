@@ -9,14 +9,13 @@ from trtcache.accuracy import Accuracy, GpuAccuracy
 from trtcache.errors import InvalidModelError, InvalidOptionsError, TrtcacheError, UnsupportedOperatorError
 from trtcache.keys.resolve import resolve_build, resolve_calibration
 from trtcache.record import Progress
-from trtcache.store import durable
-from trtcache.store.entries import keeps_engine
-from trtcache.store.layout import engine_name
+from trtcache.store.job import AlreadyStored, EngineResult, PartitionResult
+from trtcache.store.names import engine_name
+from trtcache.support import durable
 from trtcache_service.build.diagnosis.explanation import as_unconfirmed, explain
 from trtcache_service.build.model.io_casts import IoCasts
 from trtcache_service.build.model.load import check_strictly
 from trtcache_service.build.model.saved_model import save_model
-from trtcache_service.build.outcome import AlreadyStored, EngineResult, PartitionResult
 from trtcache_service.build.process.memory import prepare_heap
 from trtcache_service.build.steps.context import BuildContext
 from trtcache_service.build.steps.engine_info import Structure, engine_info, inspected, logged
@@ -41,9 +40,9 @@ def run_job(
     job = context.job
     result = (
         _make_engine(context, started, crash)
-        if job.makes_engine
+        if job.kind == "engine"
         else _make_table(context)
-        if job.makes_table
+        if job.kind == "table"
         else make_analysis(context)
     )
     context.log.report(Progress(step="publish"))
@@ -99,8 +98,8 @@ def _make_engine(
     model = io_casts.retyped(unformatted)
 
     if request.options.debug.save_model:
-        context.store.models.publish(spec.key, lambda folder: save_model(model, context.store.layout.root, folder))
-        if (entry := context.store.whole_entry(spec.key)) and keeps_engine(entry):
+        context.store.models.publish(spec.key, lambda folder: save_model(model, context.store.root, folder))
+        if (entry := context.store.entries.get(spec.key)) and entry.keeps_engine:
             return AlreadyStored()
 
     engine = NotBuiltError(crash, "") if crash else _build(context, model, io_casts, embedded)
@@ -162,7 +161,7 @@ def _check_on_gpu(
     backend.log.report(Progress(step="check", phase="on the GPU"))
     engine = LoadedEngine(backend, built, spec.builder, model)
     structure = inspected(spec, built, engine.inspect(), engine.io_tensors())
-    check = GpuCheck(engine, spec, context.loaded, backend.layout.root, backend.log)
+    check = GpuCheck(engine, spec, context.loaded, backend.store.root, backend.log)
     accuracy = check.run(context.dataset(spec.check) if spec.check else None)
     if spec.builder.dla_core is not None and not any(layer["LayerType"] == "DLA" for layer in structure.layers):
         check.warnings.append("No layer of this engine runs on the DLA: all fell back to the GPU.")

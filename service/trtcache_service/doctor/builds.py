@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,9 +11,9 @@ from pathlib import Path
 from trtcache.capabilities import Feature
 from trtcache.errors import BuildFailedError, TrtcacheError
 from trtcache.record import Failure, Record
-from trtcache.store.durable import private_folder
-from trtcache.store.layout import Layout
+from trtcache.store.store import Store
 from trtcache.support.checksums import FileDigest
+from trtcache.support.temporary import temporary_folder
 from trtcache_service.build.host.survey import Survey
 from trtcache_service.build.host.targets import available_targets
 from trtcache_service.doctor.findings import Finding
@@ -31,13 +30,13 @@ def check_builds(settings: Settings, survey: Survey | None) -> Iterator[Finding]
         return
     with ExitStack() as stack:
         try:
-            (layout := Layout(settings.cache_dir)).create()
+            (store := Store(settings.cache_dir)).check_writable()
         except TrtcacheError:
             yield Finding("build", "problem", "It was not tried, as the cache directory cannot be written.")
             return
         # The folder is on the cache's filesystem, so that the build also tests its locks and renames.
-        folder = stack.enter_context(private_folder(layout))
-        index = stack.enter_context(tempfile.TemporaryDirectory())
+        folder = stack.enter_context(store.temporary_folder())
+        index = str(stack.enter_context(temporary_folder()))
         write_sample_model(folder)
         targets = available_targets(survey)
         for target in targets:

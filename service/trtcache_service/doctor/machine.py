@@ -12,7 +12,7 @@ from trtcache.capabilities import Feature, is_chosen_or_default, title
 from trtcache.errors import TrtcacheError, UnavailableError, listed
 from trtcache.options import BuilderOptions
 from trtcache.precisions import PRECISIONS, REQUESTABLE
-from trtcache.store.layout import Layout
+from trtcache.store.store import Store
 from trtcache_service.build.host.survey import Survey
 from trtcache_service.build.host.targets import Host, available_targets
 from trtcache_service.doctor.builds import check_builds
@@ -100,7 +100,7 @@ def check_options(machine: Machine) -> Iterator[Finding]:
 def check_cache_dir(machine: Machine) -> Iterator[Finding]:
     folder = machine.settings.cache_dir
     try:
-        Layout(folder).create()
+        Store(folder).check_writable()
     except UnavailableError as error:
         yield Finding("cache directory", "problem", error.detail)
         return

@@ -1,11 +1,11 @@
 """The checks of a server: whether it answers and accepts the token, and what it can build."""
 
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from trtcache.client.client import Client
 from trtcache.errors import TrtcacheError
+from trtcache.support.temporary import temporary_folder
 from trtcache.support.text import format_size
 from trtcache.target import AvailableTarget
 from trtcache_service.doctor.builds import write_sample_model
@@ -32,7 +32,7 @@ def check_server(client: Client, *, build: bool) -> Iterator[Finding]:
 
 def _build(client: Client, target: AvailableTarget) -> Finding:
     """The engine is not kept, so that every run really builds."""
-    with tempfile.TemporaryDirectory(prefix="trtcache-") as name:
+    with temporary_folder() as name:
         write_sample_model(folder := Path(name))
         options = {"target": {"gpu": target.gpu}, "use_static_engine": False, "labels": {"made_by": "doctor"}}
         record = client.fetch(client.build(folder / "model.onnx", options), folder / "model.engine")

@@ -1,1 +1,1 @@
-"""What can be done with engines. The routes and the command line both call this."""
+"""The operations of the service. The HTTP routes and the commands both call them."""

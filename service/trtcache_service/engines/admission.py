@@ -1,9 +1,10 @@
-"""From a request to a hit or a job. Nothing is kept of a request that is refused here."""
+"""Turning a request for an engine into a hit or a job. No file of a refused request is kept."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
-from trtcache.errors import BlobMissingError, TrtcacheError, UnavailableError
+from trtcache.errors import BlobMissingError, InvalidOptionsError, TrtcacheError, UnavailableError
 from trtcache.explain import Miss
 from trtcache.graph.summary import Selection
 from trtcache.keys.resolve import resolve_build
@@ -11,19 +12,19 @@ from trtcache.keys.specs import BuildSpec
 from trtcache.options import Options
 from trtcache.record import Record
 from trtcache.request import BuildRequest
-from trtcache.store.blobs import Upload
-from trtcache.store.entries import keeps_engine, lacks_info
-from trtcache.store.manifest import EngineManifest
+from trtcache.store.job import Job
+from trtcache.store.manifests import EngineManifest
+from trtcache.store.operations.uploads import Upload
 from trtcache.store.store import Store
 from trtcache.target import choose
 from trtcache_service.engines.calibrations import Calibrations
 from trtcache_service.engines.intake import Intake
-from trtcache_service.engines.misses import why_missed
+from trtcache_service.engines.listing import why_missed
+from trtcache_service.engines.model_reader import ModelReader
 from trtcache_service.engines.parts import submit_parts
 from trtcache_service.engines.records import absent_record, entry_record, job_record
 from trtcache_service.engines.ticket import Ticket
 from trtcache_service.jobs.interface import Builders, Runner
-from trtcache_service.jobs.publish import lacks_model, reuse_entry
 from trtcache_service.jobs.queueing import new_job
 
 _OTHER_NAMES = (
@@ -32,62 +33,62 @@ _OTHER_NAMES = (
 )
 
 
+MAX_LABELS = 2500
+
+
 class Admission:
-    def __init__(self, store: Store, builders: Builders, runner: Runner) -> None:
+    def __init__(self, store: Store, reader: ModelReader, builders: Builders, runner: Runner) -> None:
         self._store = store
+        self._reader = reader
         self._builders = builders
         self._runner = runner
-        self._calibrations = Calibrations(store, builders, runner)
+        self._calibrations = Calibrations(store, reader, builders, runner)
 
-    def submit(self, request: BuildRequest, uploads: Mapping[str, Upload], *, dry_run: bool = False) -> Ticket[Record]:
-        ticket = self._submit(request, uploads, dry_run=dry_run)
-        if not dry_run:
-            self.count(ticket.record)
+    def submit(
+        self, request: BuildRequest, uploads: Mapping[str, Upload], *, dry_run: bool = False, blocking: bool = True
+    ) -> Ticket[Record]:
+        """Find the engine or start its job. Unless `blocking`, a model that is new raises StillReadingError."""
+        _check_label_count(request.options.labels, {})
+        intake = Intake(self._store, self._reader, request, uploads, blocking=blocking)
+        ticket = self._submit(request, intake, dry_run=dry_run)
+        if not dry_run and ticket.record.cached:
+            self._store.usage.count_hit(ticket.record.key, ticket.record.build_seconds or 0)
+        elif not dry_run:
+            self._store.usage.count("misses")
         return ticket
 
     def submit_part(self, request: BuildRequest, uploads: Mapping[str, Upload]) -> Record:
-        """The whole model's request was accepted, so no queue is too long for its parts."""
-        record = self._submit(request, uploads, is_part=True).record
+        """Submit a part of a partitioned model. The model's request was accepted, so the queue's limit is ignored."""
+        record = self._submit(request, Intake(self._store, self._reader, request, uploads), is_part=True).record
         self._store.usage.note("engines", record.key)
         return record
 
-    def count(self, record: Record) -> None:
-        usage = self._store.usage
-        usage.count("hits" if record.cached else "misses")
-        if record.cached:
-            usage.count("seconds_saved", record.build_seconds or 0)
-            usage.note("engines", record.key)
-
     def _submit(
-        self, request: BuildRequest, uploads: Mapping[str, Upload], *, dry_run: bool = False, is_part: bool = False
+        self, request: BuildRequest, intake: Intake, *, dry_run: bool = False, is_part: bool = False
     ) -> Ticket[Record]:
-        plugins = self._builders.plugins_for(request.options)
-        intake = Intake(self._store, request, uploads)
-        targets = self._builders.targets_for(request.options)
+        options = request.options
+        plugins, targets = self._builders.plugins_for(options), self._builders.targets_for(options)
         spec = resolve_build(request, intake.summary, targets, intake.selection, plugins)
-        entry, miss = self._store.whole_entry(spec.key), None
-        if entry is None or not self._can_serve(entry, request.options):
+        entry, miss = self._store.entries.get(spec.key), None
+        if entry is None or not self._can_serve(entry, options):
             entry = None
             intake.read_in_full()
             spec = resolve_build(request, intake.summary, targets, intake.selection, plugins)
-            choose(targets, request.options.target, spec.number_types or ()).require_number_types()
+            choose(targets, options.target, spec.number_types or ()).require_number_types()
             if not (dry_run or is_part):
-                self._builders.check_for(request, spec)
+                self._builders.check_for(new_job(request, spec))
                 self._runner.check_queue(spec.key)
             intake.check_for(spec)
             miss = why_missed(self._store, spec)
-
         notes = intake.unused(spec)
         if dry_run:
-            record, built_from = self._dry_run(spec, entry, miss, request.options)
+            record, built_from = self._dry_run(spec, entry, miss, options)
         else:
-            notes += self._label_changes(spec.key, request.options.labels)
-            entry = (entry and self._find(request, entry, intake)) or None
-            record, built_from = (
-                self._start(request, spec, intake, miss, is_part)
-                if entry is None
-                else self._served(entry, request.options)
-            )
+            notes += self._check_labels(spec.key, options.labels, is_part)
+            if entry := entry and self._complete_hit(request, entry, intake):
+                record, built_from = self._served(entry, options)
+            else:
+                record, built_from = self._start(new_job(request, spec, miss, asked_for=not is_part), intake)
         if (spec.tensor_names, spec.node_names) != (built_from.tensor_names, built_from.node_names):
             notes.append(_OTHER_NAMES)
         table_job = (
@@ -95,11 +96,14 @@ class Admission:
         )
         return Ticket(_as_asked(record, spec, intake.selection), notes, table_job)
 
-    def _label_changes(self, key: str, labels: dict[str, str]) -> list[str]:
+    def _check_labels(self, key: str, labels: dict[str, str], is_part: bool) -> list[str]:
+        """Refuse labels beyond the limit, and return a warning for each label whose value the request changes."""
         if not labels:
             return []
         job = self._store.jobs.get(key)
-        old = self._store.labels.get(key) | (job.request.options.labels if job and job.is_active else {})
+        old = self._store.entries.labels(key) | (job.request.options.labels if job and job.is_active else {})
+        if not is_part:
+            _check_label_count(labels, old)
         return [
             f"The label {name!r} was {old[name]!r}, and this request has changed it to {value!r} for everyone."
             for name, value in labels.items()
@@ -107,19 +111,19 @@ class Admission:
         ]
 
     def _make_table_again(self, request: BuildRequest, spec: BuildSpec, hit: Record, is_part: bool) -> str | None:
-        """The hit stands even if the table cannot be made now. A model with other inner names has another table."""
+        """Start a job for a hit's lost table, and return its key. The hit is valid even if that is not possible."""
         if spec.calibration and hit.calibration and spec.calibration.key == hit.calibration.key:
             try:
                 return self._calibrations.submit(request, {}).record.key
             except TrtcacheError as error:
-                if is_part and isinstance(error, BlobMissingError):  # the whole model's entry has the part's files
+                if is_part and isinstance(error, BlobMissingError):  # The caller can supply the part's files.
                     raise
         return None
 
     def _can_serve(self, entry: EngineManifest, options: Options) -> bool:
-        if entry.engine is None or keeps_engine(entry):
+        if entry.engine is None or entry.keeps_engine:
             return True
-        return options.use_static_engine and self._store.spool.find(entry.spec.key, entry.engine.sha256) is not None
+        return options.use_static_engine and self._store.entries.is_spooled(entry.key, entry.engine.sha256)
 
     def _dry_run(
         self, spec: BuildSpec, entry: EngineManifest | None, miss: Miss | None, options: Options
@@ -127,7 +131,7 @@ class Admission:
         if entry:
             self._runner.refresh(entry.part_keys)
             record = self._hit(entry)
-            parts = [self._store.whole_entry(key) for key in entry.part_keys]
+            parts = [self._store.entries.get(key) for key in entry.part_keys]
             if record.is_active or all(part and self._can_serve(part, options) for part in parts):
                 return record, entry.spec
             miss = _lost_part(spec.key)
@@ -135,40 +139,38 @@ class Admission:
             return job_record(self._store, job).model_copy(update={"status": "building"}), job.spec
         return absent_record(spec, miss), spec
 
-    def _find(self, request: BuildRequest, entry: EngineManifest, intake: Intake) -> EngineManifest | None:
-        store, options, key = self._store, request.options, entry.spec.key
-        if lacks_model(store, entry, options):
+    def _complete_hit(self, request: BuildRequest, entry: EngineManifest, intake: Intake) -> EngineManifest | None:
+        """Give an entry the labels and files that the request asks for. Returns None if that needs a worker."""
+        store, options, key = self._store, request.options, entry.key
+        if store.entries.lacks_model(entry, options):
             return None
-        intake.keep_for_later()
-        is_complete = keeps_engine(entry) and not lacks_info(entry, options) and not store.layout.job(key).exists()
-        if is_complete and options.labels.items() <= store.labels.get(key).items():  # so no lock need be taken
+        intake.keep_after_hit()
+        if store.entries.is_complete_for(entry, options):
             return entry
-        with store.locks.changing(key):
-            job = store.jobs.get(key)
-            reused = reuse_entry(store, key, options)
-            if reused and job and not job.is_active:  # the hit ends a failure, on a farm's other nodes too
-                with suppress(UnavailableError):
-                    self._runner.forget(job)
-        if reused and not keeps_engine(entry):  # it has come back from the spool
-            store.space.trim(sparing=key)
+        job, reused = store.jobs.get(key), store.entries.reuse(key, options)
+        if reused and job and not job.is_active:  # The hit also ends a failure on the other nodes of a farm.
+            with suppress(UnavailableError):
+                self._runner.forget(job)
+        if reused and not entry.keeps_engine:  # The engine has come back from the spool, and takes room.
+            store.trim(sparing=key)
         return reused
 
-    def _start(
-        self, request: BuildRequest, spec: BuildSpec, intake: Intake, miss: Miss | None, is_part: bool
-    ) -> tuple[Record, BuildSpec]:
-        with intake.kept_for_job(spec.key, None if is_part else self._runner) as new_blobs:
-            if (entry := reuse_entry(self._store, spec.key, request.options)) is None:
-                job = self._runner.enqueue(new_job(request, spec, new_blobs, miss, asked_for=not is_part))
-        return self._served(entry, request.options) if entry else (job_record(self._store, job), job.spec)
+    def _start(self, new: Job, intake: Intake) -> tuple[Record, BuildSpec]:
+        """Enqueue a job, unless its entry has been published since the look-up."""
+        options = new.request.options
+        with intake.accepting(new, self._runner if new.asked_for else None) as accepted:
+            if (entry := self._store.entries.reuse(new.key, options)) is None:
+                job = self._runner.enqueue(accepted)
+        return self._served(entry, options) if entry else (job_record(self._store, job), job.spec)
 
     def _served(self, entry: EngineManifest, options: Options) -> tuple[Record, BuildSpec]:
-        """The parts of a partitioned model are asked for again, as any of them may have been evicted."""
-        key = entry.spec.key
-        parts = submit_parts(self._store, self.submit_part, entry, self._store.layout.entry(key), options)
-        are_hits = all(record.cached for _, record in parts if record)
-        if are_hits:
+        """The record of a hit. The parts of a partitioned model are submitted again, as any may have been evicted."""
+        parts = submit_parts(
+            self._store, self.submit_part, entry, partial(self._store.entries.folder, entry.key), options
+        )
+        if all(record.cached for _, record in parts if record):
             return self._hit(entry), entry.spec
-        return entry_record(self._store, entry).model_copy(update={"miss": _lost_part(key)}), entry.spec
+        return entry_record(self._store, entry).model_copy(update={"miss": _lost_part(entry.key)}), entry.spec
 
     def _hit(self, entry: EngineManifest) -> Record:
         record = entry_record(self._store, entry)
@@ -176,12 +178,21 @@ class Admission:
         return record.model_copy(update={"cached": record.status == "ready", "calibration": calibration, "miss": None})
 
 
+def _check_label_count(labels: dict[str, str], stored: dict[str, str]) -> None:
+    """An engine that an older trtcache has given more labels keeps them, and their values can still be changed."""
+    if (count := len(labels.keys() | stored.keys())) > max(MAX_LABELS, len(stored)):
+        remedy = "Change the values of its labels instead of adding new names." if stored else "Send fewer."
+        raise InvalidOptionsError(f"The engine would have {count:,} labels, and the limit is {MAX_LABELS:,}. {remedy}")
+
+
 def _lost_part(key: str) -> Miss:
     return Miss(nearest=key, changed=[], summary="The engine of a part is not built, is gone, or was not kept.")
 
 
 def _as_asked(record: Record, spec: BuildSpec, selection: Selection) -> Record:
-    """Equal requests can send one data set in another role, or one table with other spare entries."""
+    """Adapt a record to this request, which may send the same data in another role, or a table with other extra
+    lines.
+    """
     changes: dict[str, object] = {}
     if record.accuracy and record.accuracy.data and spec.lowering and spec.lowering.check:
         changes["accuracy"] = record.accuracy.model_copy(update={"data": spec.lowering.check.role})

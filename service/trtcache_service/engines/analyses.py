@@ -1,48 +1,52 @@
-"""Which nodes TensorRT supports. Its parser can crash, so this too is a job for a worker."""
+"""Analysing which nodes of a model TensorRT supports. Its parser can crash, so an analysis is a job for a worker."""
 
 from collections.abc import Mapping
 
 from trtcache.errors import NotFoundError, UnavailableError
 from trtcache.keys.resolve import resolve_analysis
 from trtcache.keys.specs import BuildSpec
+from trtcache.links import ANALYSIS_LINKS
 from trtcache.options import Options
 from trtcache.parts import Analysis
 from trtcache.record import Failure, JobRecord, Status
 from trtcache.request import BuildRequest
-from trtcache.store.blobs import Upload
+from trtcache.store.operations.uploads import Upload
 from trtcache.store.store import Store
 from trtcache_service.engines.intake import Intake
+from trtcache_service.engines.model_reader import ModelReader
 from trtcache_service.engines.ticket import Ticket
 from trtcache_service.jobs.interface import Builders, Runner
 from trtcache_service.jobs.queueing import new_job
 
 
 class Analyses:
-    def __init__(self, store: Store, builders: Builders, runner: Runner) -> None:
+    def __init__(self, store: Store, reader: ModelReader, builders: Builders, runner: Runner) -> None:
         self._store = store
+        self._reader = reader
         self._builders = builders
         self._runner = runner
 
-    def submit(self, request: BuildRequest, uploads: Mapping[str, Upload]) -> Ticket[JobRecord]:
+    def submit(
+        self, request: BuildRequest, uploads: Mapping[str, Upload], *, blocking: bool = True
+    ) -> Ticket[JobRecord]:
         asked = request.options
         options = Options(
             target=asked.target, plugins=asked.plugins, fold_constants=asked.fold_constants, partition=True
         )
         request = BuildRequest(model=request.model, external_data=request.external_data, options=options)
-        intake = Intake(self._store, request, uploads)
+        intake = Intake(self._store, self._reader, request, uploads, blocking=blocking)
         builders = self._builders
         spec = resolve_analysis(request, intake.summary, builders.targets_for(options), builders.plugins_for(options))
         if self._store.statistics.get(spec.key) is not None:
-            intake.keep_for_later()
+            intake.keep_after_hit()
             return Ticket(_record(spec, "ready"), [])
-        builders.check_for(request, spec)
-        with intake.kept_for_job(spec.key, self._runner) as new_blobs:
-            return Ticket(_record(spec, self._runner.enqueue(new_job(request, spec, new_blobs)).status), [])
+        builders.check_for(job := new_job(request, spec))
+        with intake.accepting(job, self._runner) as accepted:
+            return Ticket(_record(spec, self._runner.enqueue(accepted).status), [])
 
     def record(self, key: str, may_lag: bool = False) -> JobRecord:
-        with self._store.locks.changing(key):
-            job = self._runner.job(key, may_lag)
-        if job is None:  # it goes only once its result is there
+        job = self._store.read_settled(key, lambda: self._runner.job(key, may_lag))
+        if job is None:  # A job is removed only after its result has been stored.
             return JobRecord(key=key, status="ready", graph_hash="", key_parts={})
         self._runner.adopt(key)
         return _record(job.spec, job.status, job.error)
@@ -59,4 +63,4 @@ class Analyses:
 
 def _record(spec: BuildSpec, status: Status, error: Failure | None = None) -> JobRecord:
     members = {"key": spec.key, "graph_hash": spec.graph_hash, "key_parts": spec.key_parts}
-    return JobRecord.model_validate(members | {"status": status, "error": error, "links": {"self": "/analyses"}})
+    return JobRecord.model_validate(members | {"status": status, "error": error, "links": ANALYSIS_LINKS})

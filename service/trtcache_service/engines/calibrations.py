@@ -1,61 +1,63 @@
-"""Calibration tables on their own, with no engine."""
+"""Making and fetching calibration tables without building an engine."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from trtcache.errors import NotFoundError, NotReadyError
+from trtcache.errors import InvalidOptionsError, NotFoundError, NotReadyError
 from trtcache.keys.resolve import resolve_calibration
 from trtcache.keys.specs import BuildSpec
+from trtcache.links import calibration_links
 from trtcache.record import CalibrationRecord, Status
 from trtcache.request import BuildRequest
-from trtcache.store.blobs import Upload
-from trtcache.store.jobs import Job
+from trtcache.store.job import Job
+from trtcache.store.manifests import Table
+from trtcache.store.operations.uploads import Upload
 from trtcache.store.outage import BucketDownError
 from trtcache.store.store import Store
-from trtcache.store.tables import Table
 from trtcache_service.engines.intake import Intake
+from trtcache_service.engines.model_reader import ModelReader
 from trtcache_service.engines.ticket import Ticket
 from trtcache_service.jobs.interface import Builders, Runner
 from trtcache_service.jobs.queueing import new_job
 
+TableForm = Literal["tensorrt", "json", "ort"]
+
 
 class Calibrations:
-    def __init__(self, store: Store, builders: Builders, runner: Runner) -> None:
+    def __init__(self, store: Store, reader: ModelReader, builders: Builders, runner: Runner) -> None:
         self._store = store
+        self._reader = reader
         self._builders = builders
         self._runner = runner
 
     def submit(
-        self, request: BuildRequest, uploads: Mapping[str, Upload], *, dry_run: bool = False
+        self, request: BuildRequest, uploads: Mapping[str, Upload], *, dry_run: bool = False, blocking: bool = True
     ) -> Ticket[CalibrationRecord]:
         # Whatever precision is named, the table is for INT8.
         options = request.options.model_copy(update={"precision": "int8", "keep_float": [], "partition": False})
         request = request.model_copy(update={"options": options})
-        intake = Intake(self._store, request, uploads)
+        intake = Intake(self._store, self._reader, request, uploads, blocking=blocking)
         targets, plugins = partial(self._builders.targets_for, options), self._builders.plugins_for(options)
         spec = resolve_calibration(request, intake.summary, intake.selection, targets, plugins)
         if table := self._store.tables.get(spec.key):
             if not dry_run:
-                intake.keep_for_later()
+                intake.keep_after_hit()
                 self._store.usage.note("calibration", spec.key)
             return Ticket(_table_record(table, cached=True), intake.unused(spec))
         intake.check_for(spec)
         if dry_run:
             job = self._job(spec.key)
             return Ticket(_spec_record(spec, "building" if job and job.is_active else "absent"), intake.unused(spec))
-        self._builders.check_for(request, spec)
-        with intake.kept_for_job(spec.key, self._runner) as new_blobs:
-            return Ticket(
-                self._job_record(self._runner.enqueue(new_job(request, spec, new_blobs))), intake.unused(spec)
-            )
+        self._builders.check_for(new := new_job(request, spec))
+        with intake.accepting(new, self._runner) as accepted:
+            return Ticket(self._job_record(self._runner.enqueue(accepted)), intake.unused(spec))
 
     def record(self, key: str, may_lag: bool = False) -> CalibrationRecord:
-        # The job first: it goes only once the table is there. The lock, as a job may be being replaced.
-        with self._store.locks.changing(key):
-            job = self._job(key, may_lag)
-        with suppress(BucketDownError) if job else nullcontext():  # those who wait sit an outage out with the job
+        # The job is read first, because it is removed only after the table has been stored.
+        job = self._store.read_settled(key, lambda: self._job(key, may_lag))
+        with suppress(BucketDownError) if job else nullcontext():  # A caller keeps waiting through an outage.
             if table := self._store.tables.get(key):
                 return _table_record(table, cached=False)
         if job is None:
@@ -68,27 +70,46 @@ class Calibrations:
         record = self.record(key)
         record.raise_if_failed()
         if (table := self._store.tables.get(key)) is None:
-            raise NotReadyError(f"The table {key} is not ready: its status is {record.status}. Add ?wait=600.")
+            raise NotReadyError(
+                f"The table {key} is not ready: its status is {record.status}. Wait for it.",
+                remedy="wait_for_table",
+                key=key,
+            )
         self._store.usage.note("calibration", key)
         return table.text
 
     def cancel(self, key: str) -> None:
         """Stop an active job, or forget one that has failed."""
-        with self._store.locks.changing(key):
-            if (job := self._job(key)) is None:
-                raise NotFoundError(f"No calibration {key} is waiting, running or failed. Finished tables stay.")
-            if job.is_active:
-                self._runner.cancel(job)
-            else:
-                self._runner.forget(job)
+        if (job := self._store.read_settled(key, lambda: self._job(key))) is None:
+            raise NotFoundError(f"No calibration {key} is waiting, running or failed. Finished tables stay.")
+        if job.is_active:
+            self._runner.cancel(job)
+        else:
+            self._runner.forget(job)
 
     def _job(self, key: str, may_lag: bool = False) -> Job | None:
         job = self._runner.job(key, may_lag)
-        return job if job and job.makes_table else None
+        return job if job and job.kind == "table" else None
 
     def _job_record(self, job: Job) -> CalibrationRecord:
-        progress = self._store.jobs.latest_progress(job.spec.key) if job.status == "building" else None
-        return _spec_record(job.spec, job.status, progress=progress, created_at=job.created_at, error=job.error)
+        progress = self._store.jobs.latest_progress(job.key) if job.status == "building" else None
+        position = self._store.jobs.queue_positions().get(job.key) if job.status == "queued" else None
+        return _spec_record(
+            job.spec, job.status, queue_position=position, progress=progress, created_at=job.created_at, error=job.error
+        )
+
+
+def convert_table(text: bytes, form: TableForm, header: str | None) -> bytes:
+    """Convert a stored table to the form that a caller asks for."""
+    if form == "tensorrt" and header is None:
+        return text
+    if form != "tensorrt" and header is not None:
+        raise InvalidOptionsError(f"The {form} form of a table has no header. Leave the header out, or the format.")
+    from trtcache_calibration.tables.formats import write_table  # This loads NumPy.
+    from trtcache_calibration.tables.text import parse_table
+
+    stored = text.decode()
+    return write_table(parse_table(stored), form, stored.partition("\n")[0] if header is None else header)
 
 
 def _spec_record(spec: BuildSpec, status: Status, **members: Any) -> CalibrationRecord:
@@ -98,7 +119,7 @@ def _spec_record(spec: BuildSpec, status: Status, **members: Any) -> Calibration
         graph_hash=spec.graph_hash,
         key_parts=spec.key_parts,
         method=spec.key_parts["method"],
-        links=_links(spec.key),
+        links=calibration_links(spec.key),
         **members,
     )
 
@@ -115,13 +136,9 @@ def _table_record(table: Table, *, cached: bool) -> CalibrationRecord:
         samples=manifest.samples,
         tensors=table.tensors,
         created_at=manifest.created_at,
-        links=_links(manifest.key),
+        links=calibration_links(manifest.key),
     )
 
 
-def _links(key: str) -> dict[str, str]:
-    return {"self": f"/calibrations/{key}/record", "table": f"/calibrations/{key}"}
-
-
 def _unknown(key: str) -> NotFoundError:
-    return NotFoundError(f"There is no calibration table {key}. POST /calibrations makes it.")
+    return NotFoundError(f"There is no calibration table {key}. Send its request to make it.", remedy="calibrate")

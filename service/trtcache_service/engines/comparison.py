@@ -1,4 +1,4 @@
-"""Setting two engines beside each other."""
+"""Comparing the options, sizes and layers of two engines."""
 
 from collections import Counter
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from trtcache.errors import NotFoundError
 from trtcache.explain import Diff, LayerChange
 from trtcache.keys.misses import differences
-from trtcache.store.manifest import EngineManifest
+from trtcache.store.manifests import EngineManifest
 from trtcache_service.build.info.inspector import layer_precision
 from trtcache_service.build.info.node_precisions import inferred_nodes, node_precisions
 from trtcache_service.engines.files import Files
@@ -50,14 +50,14 @@ def _changed_nodes(old: EngineManifest, new: EngineManifest, infos: tuple[Any, A
 
 
 def _info(files: Files, manifest: EngineManifest) -> Any:
-    key = manifest.spec.key
+    key = manifest.key
     if manifest.engine is None:
         raise NotFoundError(f"{key} is built in parts. Compare the engines that its record lists.")
     return files.layers(manifest)
 
 
 def _node_precisions(manifest: EngineManifest, info: Any) -> dict[str, str]:
-    """By ONNX node, as the names of fused layers change with every build."""
+    """The precision of each ONNX node. Fused layers cannot be compared, since their names change with every build."""
     if "node_precisions" in info["trtcache"]:
         return dict(info["trtcache"]["node_precisions"])
     kept = manifest.accuracy.kept_float_reasons if manifest.accuracy else {}

@@ -1,4 +1,4 @@
-"""What calibration saw of each tensor, beside where its table clips it."""
+"""The histogram that calibration collected for a tensor, and the threshold at which the table clips that tensor."""
 
 import math
 
@@ -28,7 +28,7 @@ class Histograms(BaseModel):
 
 
 def histograms(store: Store, files: Files, key: str, tensor: str | None) -> Histograms:
-    # Late, as these load NumPy.
+    # These are imported here, because they load NumPy.
     from trtcache_calibration.calibrate.scales import INT8_MAX
     from trtcache_calibration.calibrate.statistics import Statistics
     from trtcache_calibration.tables.text import parse_table, table_name

@@ -1,63 +1,63 @@
-"""Reading, checking and keeping the files of a request."""
+"""Checking the files of a request, and keeping them for its job."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from trtcache.errors import BlobMissingError, InvalidCalibrationError, TooLargeError
-from trtcache.graph.summary import ModelSummary, Selection
+from trtcache.errors import InvalidCalibrationError, TooLargeError
 from trtcache.keys.specs import SCALES_SUPPLIED, BuildSpec
 from trtcache.options import CalibrationOptions
 from trtcache.request import BuildRequest
-from trtcache.store.blobs import Upload
+from trtcache.store.job import Job
+from trtcache.store.operations.uploads import Upload
 from trtcache.store.store import Store
+from trtcache_service.engines.model_reader import ModelReader
 from trtcache_service.jobs.interface import Runner
-from trtcache_service.jobs.publish import drop_uploads
 
 
 class Intake:
-    """Libraries are imported late here: a hit needs neither onnx nor NumPy."""
+    """The files of one request, with the summary of its model."""
 
-    def __init__(self, store: Store, request: BuildRequest, uploads: Mapping[str, Upload]) -> None:
-        """`uploads` holds, by digest, the files that came with the request; the rest must be in the store."""
+    def __init__(
+        self,
+        store: Store,
+        reader: ModelReader,
+        request: BuildRequest,
+        uploads: Mapping[str, Upload],
+        *,
+        blocking: bool = True,
+    ) -> None:
+        """`uploads` has the files that came with the request, by digest. The others must be in the store."""
         self._store = store
         self._request = request
-        self._uploads = uploads
-        remembered = store.summaries.get(request)
-        self._is_remembered = remembered is not None
+        self._all_uploads = uploads
+        self._read = partial(reader.read, request, self._uploads, blocking=blocking)
         with self._naming_evicted_blobs():
-            self.summary, self.selection = remembered or self._read_model()
-
-    @contextmanager
-    def _naming_evicted_blobs(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:
-            self._paths()
-            raise
+            self.summary, self.selection = store.summaries.get(request) or self._read()
 
     def read_in_full(self) -> None:
-        """For a miss. What an older trtcache remembered of the model lacks members that a new plan needs."""
+        """Read the model again if an older trtcache made its summary, which then lacks what a new spec needs."""
         if self.summary.number_types is None:
             with self._naming_evicted_blobs():
-                self.summary, self.selection = self._read_model()
-            self._is_remembered = False
+                self.summary, self.selection = self._read()
 
     def check_for(self, spec: BuildSpec) -> None:
-        """Refuse now what the job would certainly fail on."""
+        """Refuse missing files and unusable data now, since the job would certainly fail on them."""
         paths = self._paths()
         opened = []
         for feed in spec.feeds():
-            from trtcache_service.build.model.feeds import open_feed
+            from trtcache_service.build.model.feeds import open_feed  # This loads NumPy.
 
             try:
                 with self._naming_evicted_blobs():
                     opened.append(open_feed(paths[feed.data], feed, self._request, self.summary))
-                    _ = opened[-1].samples  # reads every header
+                    _ = opened[-1].samples  # Counting the samples reads every header.
             except (InvalidCalibrationError, TooLargeError):
-                self._verify(feed.data)  # the fault may be the disk's
+                if feed.data not in self._uploads:  # The stored blob may have been damaged.
+                    self._store.uploads.verify([feed.data])
                 raise
-        # Either data set may be arrays, as long as the recipe is for the other.
+        # One of the two data sets may hold arrays, as long as the other holds images for the recipe.
         has_recipe = bool(self._request.options.calibration.preprocess)
         calibrates = any(feed.role == "calibration_data" for feed in spec.feeds())
         if has_recipe and calibrates and not any(dataset.has_images for dataset in opened):
@@ -66,46 +66,20 @@ class Intake:
                 "Leave the recipe out, or give the images."
             )
 
-    def keep_for_later(self) -> None:
-        """After a hit, so that a request by digest for other options need not upload again."""
-        for digest, upload in self._uploads.items():
-            if digest in self._request.digests():
-                with suppress(OSError):  # the hit stands without it
-                    self._store.blobs.keep(upload)
-        self._remember()
+    def keep_after_hit(self) -> None:
+        """Keep the uploads of a hit, so that a later request with other options can name them by digest."""
+        for upload in self._uploads.values():
+            with suppress(OSError):  # The hit is valid without them.
+                self._store.uploads.keep_after_hit(upload)
 
     @contextmanager
-    def kept_for_job(self, key: str, runner: Runner | None) -> Iterator[dict[str, int]]:
-        """Yields the stamps of the new blobs, with the locks under which nothing is evicted before the job exists.
-
-        With no `runner`, the length of its queue is not checked.
-        """
-        store, digests = self._store, self._request.digests()
-        uploads = {digest: self._uploads[digest] for digest in digests if self._is_uploaded(digest)}
-        for upload in uploads.values():
-            store.blobs.prepare(upload)
-        self._remember()
-        with store.locks.space():
-            if runner:
-                runner.check_queue(key)
-            self._paths()
-            stamps: dict[str, int] = {}
-            try:
-                for digest in digests:
-                    if digest not in uploads:
-                        store.blobs.touch(digest)
-                    elif (stamp := store.blobs.keep(uploads[digest])) is not None:
-                        stamps[digest] = stamp
-                with store.locks.changing(key):
-                    yield stamps
-            except OSError:
-                drop_uploads(store, stamps)
-                raise
-
-    def _remember(self) -> None:
-        if not self._is_remembered:
-            self._store.summaries.put(self._request, self.summary, self.selection)
-            self._is_remembered = True
+    def accepting(self, job: Job, runner: Runner | None) -> Iterator[Job]:
+        """Store the files, and yield the job for the block to enqueue. Without `runner`, the queue has no limit."""
+        check_queue = partial(runner.check_queue, job.key) if runner else lambda: None
+        with self._store.uploads.accepting_job(
+            job.key, self._request.digests(), self._uploads, check_queue
+        ) as new_blobs:
+            yield job.model_copy(update={"new_blobs": new_blobs})
 
     def unused(self, spec: BuildSpec) -> list[str]:
         """A warning for each thing that was sent and has no effect."""
@@ -134,36 +108,20 @@ class Intake:
             reason = f"precision {spec.precision} has no need of it" if spec.target else "this table has no need of it"
         return notes + [f"{name} was not used: {reason}." for name in unused]
 
-    def _read_model(self) -> tuple[ModelSummary, Selection]:
-        request, paths = self._request, self._paths()
-        table, patterns = request.selectors()
-        # A damaged blob would tie its digest to the wrong graph for good.
-        self._verify(request.model, *request.external_data.values(), *([table] if table else []))
-        if table or patterns:
-            from trtcache_service.build.model.load import load_model
-
-            loaded = load_model(request, paths, self._store.layout.root, decode=False)
-            return loaded.summary, loaded.selection
-
-        from trtcache.graph.model import Model
-        from trtcache.graph.summarise import summarise
-
-        files = {name: paths[digest] for name, digest in request.external_data.items()}
-        return summarise(Model(paths[request.model]), files, lenient=request.options.partition), Selection()
+    @property
+    def _uploads(self) -> dict[str, Upload]:
+        """The uploads that the request uses, and that have not been moved into the store yet."""
+        digests = set(self._request.digests()) if self._all_uploads else set()
+        return {digest: it for digest, it in self._all_uploads.items() if digest in digests and it.path.exists()}
 
     def _paths(self) -> Mapping[str, Path]:
-        digests = self._request.digests()
+        return self._store.uploads.paths(self._request.digests(), self._uploads)
+
+    @contextmanager
+    def _naming_evicted_blobs(self) -> Iterator[None]:
+        """Turn the loss of a blob that was evicted during the block into the error that asks for it again."""
         try:
-            return self._store.blobs.paths(
-                digests, {it: self._uploads[it].path for it in filter(self._is_uploaded, digests)}
-            )
-        except BlobMissingError:
-            for digest in digests:  # so that the room for the missing ones is not made at their cost
-                self._store.blobs.touch(digest, hold=True)
+            yield
+        except FileNotFoundError:
+            self._paths()
             raise
-
-    def _is_uploaded(self, digest: str) -> bool:
-        return digest in self._uploads and self._uploads[digest].path.exists()  # or it has been moved in
-
-    def _verify(self, *digests: str) -> None:
-        self._store.blobs.verify([digest for digest in digests if digest not in self._uploads])

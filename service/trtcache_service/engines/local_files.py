@@ -7,8 +7,7 @@ from typing import TypeVar
 
 from trtcache.errors import BlobMissingError, DigestMismatchError
 from trtcache.request import BuildRequest
-from trtcache.store.blobs import Upload
-from trtcache.store.space import Reservation
+from trtcache.store.operations.uploads import Upload
 from trtcache.store.store import Store
 
 _Answer = TypeVar("_Answer")
@@ -18,16 +17,16 @@ Submit = Callable[[BuildRequest, Mapping[str, Upload]], _Answer]
 def submit_files(
     store: Store, submit: Submit[_Answer], request: BuildRequest, paths: Callable[[], Mapping[str, Path]]
 ) -> _Answer:
-    """By digest first, so that a hit copies nothing. Only if the store lacks some is `paths` asked where they are."""
+    """Submit by digest first, so that a hit copies nothing. `paths` is called only if the store lacks some files."""
     try:
         return submit(request, {})
     except BlobMissingError as error:
         missing: list[str] = error.extra["missing"]
     files = paths()
     with ExitStack() as stack:
-        room = stack.enter_context(closing(Reservation(store)))
+        room = stack.enter_context(closing(store.uploads.reserve()))
         room.grow_to(sum(files[digest].stat().st_size for digest in missing))
-        uploads = {digest: stack.enter_context(closing(store.blobs.begin())) for digest in missing}
+        uploads = {digest: stack.enter_context(closing(store.uploads.begin())) for digest in missing}
         for digest, upload in uploads.items():
             upload.copy_from(files[digest])
             if upload.finish() != digest:

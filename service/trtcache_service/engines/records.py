@@ -1,31 +1,31 @@
-"""Making records from plans, jobs and entries."""
+"""Making the records that callers see, from specs, jobs and entries."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from trtcache.explain import Miss
 from trtcache.keys.specs import BuildSpec
+from trtcache.links import engine_link
 from trtcache.precisions import engine_precision, min_compute_capability
 from trtcache.record import EngineFile, Record, Status
-from trtcache.store.entries import has_info, keeps_engine
-from trtcache.store.jobs import Job
-from trtcache.store.layout import BUILD_LOG, part_name
-from trtcache.store.manifest import EngineManifest
-from trtcache.store.models import DATA_NAME
+from trtcache.store.job import Job
+from trtcache.store.manifests import EngineManifest
+from trtcache.store.names import BUILD_LOG, DATA_NAME, part_name
 from trtcache.store.outage import BucketDownError
 from trtcache.store.store import Store
 
-_LEAST_FIRST = ("failed", "cancelled", "building", "queued", "absent", "ready")
+_WORST_FIRST = ("failed", "cancelled", "building", "queued", "absent", "ready")
 
 
 def entry_record(store: Store, manifest: EngineManifest) -> Record:
-    key, engine = manifest.spec.key, _engine_file(manifest)
+    key, engine = manifest.key, _engine_file(manifest)
     has_table, number_types = manifest.calibration is not None, None
-    with suppress(BucketDownError):  # a hit is served during an outage, with what this node knows
+    with suppress(BucketDownError):  # During an outage, a hit is served with what this node knows.
         has_table = manifest.calibration is not None and store.tables.get(manifest.calibration.key) is not None
-        number_types = store.number_types(manifest)
+        number_types = store.entries.number_types(manifest)
     has_log = BUILD_LOG in manifest.files
-    links = _links(store, key, log=has_log, events=True, info=has_info(manifest), calibration=has_table)
+    links = _links(store, key, log=has_log, events=True, info=manifest.has_info, calibration=has_table)
     lost = [f"The file {name} was damaged, and is gone. The engine is sound." for name in manifest.lost_files]
     if manifest.calibration and not has_table:
         lost.append("The calibration table is damaged or gone. The next request with the data makes it again.")
@@ -37,8 +37,8 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
         calibration=manifest.calibration,
         accuracy=manifest.accuracy,
         miss=manifest.miss,
-        labels=store.labels.get(key),
-        pinned=store.pins.has(key),
+        labels=store.entries.labels(key),
+        pinned=store.references.is_pinned(key),
         created_at=manifest.created_at,
         build_seconds=manifest.build_seconds,
         warnings=manifest.warnings + lost,
@@ -48,10 +48,10 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
 
 
 def _with_parts(store: Store, manifest: EngineManifest, whole: Record) -> Record:
-    """A partitioned model is as far as the least of its engines."""
+    """Add the parts to a partitioned model's record. The model has the status of its least advanced engine."""
     parts, engines = [], {}
     for part in (stored.part for stored in manifest.parts):
-        links = {"model": f"/engines/{whole.key}/parts/{part.index}/model"}
+        links = {"model": engine_link(whole.key, f"parts/{part.index}/model")}
         if part_name(part.index, "onnx.data") in manifest.files:
             links["model_data"] = f"{links['model']}.data"
         precision = part.precision
@@ -60,7 +60,7 @@ def _with_parts(store: Store, manifest: EngineManifest, whole: Record) -> Record
             links |= {name: url for name, url in (engine.links if engine else {}).items() if name in ("self", "blob")}
             precision = engine.precision if engine else precision
         parts.append(part.model_copy(update={"links": links, "precision": precision}))
-    index, least = min(engines.items(), key=lambda it: _LEAST_FIRST.index(it[1].status if it[1] else "absent"))
+    index, least = min(engines.items(), key=lambda it: _WORST_FIRST.index(it[1].status if it[1] else "absent"))
     error = least and least.error
     found = {index: engine for index, engine in engines.items() if engine}
     changes = {
@@ -75,21 +75,21 @@ def _with_parts(store: Store, manifest: EngineManifest, whole: Record) -> Record
 
 
 def key_record(store: Store, job: Job | None, key: str) -> Record | None:
-    """Read the job first: it goes only once the entry is there."""
+    """The record of a key's job, or else of its entry. Callers read the job first, as it goes after the entry comes."""
     if job:
         return job_record(store, job)
-    manifest = store.whole_entry(key)
+    manifest = store.entries.get(key)
     return entry_record(store, manifest) if manifest else None
 
 
-def job_record(store: Store, job: Job) -> Record:
-    key = job.spec.key
+def job_record(store: Store, job: Job, queue_positions: Mapping[str, int] | None = None) -> Record:
+    key = job.key
     calibration = engine = None
-    with suppress(BucketDownError):  # those who wait for a job sit an outage out with it
+    with suppress(BucketDownError):  # A caller keeps waiting for a job through an outage.
         if (spec := job.spec.calibration) and (table := store.tables.get(spec.key)):
             calibration = table.use(was_cached=table.manifest.created_at < job.created_at)
-        # Such a job may have only the model to make. The engine can then be fetched, however the job fares.
-        if job.request.options.debug.save_model and (entry := store.entries.manifest(key)) and keeps_engine(entry):
+        # Such a job may only be saving the model of an engine that exists, which can be fetched meanwhile.
+        if job.request.options.debug.save_model and (entry := store.entries.manifest(key)) and entry.keeps_engine:
             engine = _engine_file(entry)
     return _record(
         job.spec,
@@ -98,8 +98,9 @@ def job_record(store: Store, job: Job) -> Record:
         engine=engine,
         calibration=calibration,
         progress=store.jobs.latest_progress(key) if job.status == "building" else None,
+        queue_position=(queue_positions or store.jobs.queue_positions()).get(key) if job.status == "queued" else None,
         labels=job.request.options.labels,
-        pinned=store.pins.has(key),
+        pinned=store.references.is_pinned(key),
         created_at=job.created_at,
         warnings=job.spec.warnings,
         error=job.error,
@@ -128,15 +129,15 @@ def _record(spec: BuildSpec, status: Status, number_types: tuple[str, ...] | Non
 def _engine_file(manifest: EngineManifest) -> EngineFile | None:
     if (engine := manifest.engine) is None:
         return None
-    return EngineFile(size=engine.size, sha256=engine.sha256, kept=keeps_engine(manifest))
+    return EngineFile(size=engine.size, sha256=engine.sha256, kept=manifest.keeps_engine)
 
 
 def _blob_link(key: str, engine: EngineFile | None) -> dict[str, str]:
-    return {"blob": f"/engines/{key}/blob?sha256={engine.sha256}"} if engine else {}
+    return {"blob": engine_link(key, f"blob?sha256={engine.sha256}")} if engine else {}
 
 
 def _links(store: Store, key: str, **present: bool) -> dict[str, str]:
     saved = store.models.files(key)
     present |= {"model": bool(saved), "model.data": DATA_NAME in saved}
-    there = {name.replace(".", "_"): f"/engines/{key}/{name}" for name, is_there in present.items() if is_there}
-    return {"self": f"/engines/{key}"} | there
+    there = {name.replace(".", "_"): engine_link(key, name) for name, is_there in present.items() if is_there}
+    return {"self": engine_link(key)} | there

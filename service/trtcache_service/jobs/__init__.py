@@ -1,1 +1,1 @@
-"""Running each job once, in a process of its own."""
+"""Running each job exactly once, on this machine (local/) or on a farm (farm/)."""

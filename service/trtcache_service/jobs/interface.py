@@ -1,92 +1,86 @@
-"""What the service asks of those who build: this machine, or a farm."""
+"""The two interfaces behind which this machine and a farm look the same to the service."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
-from trtcache.keys.specs import BuildSpec, PluginDigests
+from trtcache.keys.specs import PluginDigests
 from trtcache.options import Options
-from trtcache.request import BuildRequest
-from trtcache.store.jobs import Job
-from trtcache.target import AvailableTarget, Target
+from trtcache.store.job import Job
+from trtcache.store.operations.references import JobControl
+from trtcache.store.store import PeriodicTasks
+from trtcache.target import AvailableTarget
 from trtcache_service.build.plugins.catalogue import PluginItem
-
-Chores = dict[Callable[[], object], float]  # each with its period in seconds
 
 
 class Builders(Protocol):
-    """What they have, which goes into the keys."""
-
-    @property
-    def last_report(self) -> str | None:
-        """The answer to `probe_arguments`, where that and the directory's files are all that a hit rests on."""
-
-    @property
-    def probe_arguments(self) -> list[str]: ...
+    """The TensorRT versions, GPUs and plugins of the machines that build. They are part of each key."""
 
     def targets(self) -> list[AvailableTarget]:
-        """Raises UnavailableError where there is none."""
+        """All that can be built for. Raises UnavailableError if there is nothing."""
 
     def targets_for(self, options: Options) -> list[AvailableTarget]:
-        """Those among which a request chooses."""
+        """The targets from which this request's target is chosen."""
 
-    def plugins_for(self, options: Options) -> PluginDigests: ...
+    def plugins_for(self, options: Options) -> PluginDigests:
+        """The digests of the plugins that a request names."""
+
+    def plugins(self) -> list[PluginItem]:
+        """The plugins that a request may name."""
 
     def workers(self) -> dict[str, int]:
-        """How many each task queue of a farm had when they were last counted."""
+        """The number of workers on each task queue of a farm, as last counted."""
+
+    def version(self) -> object:
+        """An object that is replaced whenever the same request could get another key. This never blocks."""
 
     def watched_paths(self, plugins: Iterable[str]) -> list[Path]:
-        """The files whose change may give a request another key."""
+        """The files whose change could give a request with these plugins another key."""
 
-    def check_for(self, request: BuildRequest, spec: BuildSpec) -> None:
-        """Refuse a job that nobody is there to run."""
-
-
-class PluginList(Protocol):
-    def items(self, target: Target) -> list[PluginItem]: ...
+    def check_for(self, job: Job) -> None:
+        """Refuse a job for which no builder is running."""
 
 
-class Runner(Protocol):
-    """Runs each key's job once. What it last learned of a job lies in `store.jobs`."""
+class Runner(JobControl, Protocol):
+    """Runs each key's job once. `store.jobs` holds the latest state that it knows of each job."""
 
-    def start(self) -> Chores:
-        """Get ready to serve. The chores are the caller's to run."""
-
-    def job(self, key: str, may_lag: bool = False) -> Job | None:
-        """As it was at some moment of this call. `may_lag` is for those who poll, and have asked once without it."""
-
-    def engine_job(self, key: str, may_lag: bool = False) -> Job | None: ...
+    def start(self) -> PeriodicTasks:
+        """Get ready to serve, and return the tasks that the caller must then run regularly."""
 
     def refresh(self, keys: Iterable[str] | None = None, may_lag: bool = False) -> None:
-        """Bring `store.jobs` up to date, for these keys or all. Call with no key's lock."""
+        """Bring `store.jobs` up to date, for these keys or for all."""
+
+    def state(self, key: str) -> Hashable:
+        """A value that changes when a key's job may have changed. This is cheap enough to poll, and never blocks."""
 
     def log_path(self, key: str) -> Path:
-        """Of the key's job, with all that it has written so far."""
+        """The path of the log of a key's job, with all that the job has written so far."""
 
     def check_queue(self, key: str) -> None:
-        """A request may always join a job that is there."""
+        """Refuse a new job if the queue is full. A request may always join a job that exists."""
 
     def enqueue(self, new: Job) -> Job:
-        """Start the key's job, or join it. Call while holding `space` and `changing` the key."""
-
-    def cancel(self, job: Job) -> None:
-        """Call while `changing` the key."""
-
-    def forget(self, job: Job) -> None:
-        """Remove a job that has ended. Call while `changing` the key."""
+        """Start a job, or merge it into the active job of its key. Returns the job that the key now has."""
 
     def adopt(self, key: str) -> None:
-        """See to it that the key's job, if it is active, has someone to run it."""
+        """Make sure that a key's active job is run, even if the process that accepted it has died."""
 
     def listening(self, key: str, on_end: Callable[[], object]) -> AbstractContextManager[None]:
-        """May call `on_end` from another thread when the key's job ends. Callers poll as well."""
+        """Within the block, `on_end` may be called from another thread when a key's job ends. Callers also poll."""
 
     @property
     def is_draining(self) -> bool: ...
 
-    def is_worth_waiting_for(self, key: str) -> bool: ...
+    def is_worth_waiting_for(self, key: str) -> bool:
+        """False if this process is shutting down, and will not see the end of a key's job."""
 
-    def drain(self, seconds: float) -> None: ...
+    def drain(self, seconds: float) -> None:
+        """Start no more jobs, and give the running ones this long to finish."""
 
     def close(self) -> None: ...
+
+
+def engine_job(runner: Runner, key: str, may_lag: bool = False) -> Job | None:
+    """A key's job, unless the key is that of a calibration table or an analysis."""
+    return job if (job := runner.job(key, may_lag)) and job.kind == "engine" else None

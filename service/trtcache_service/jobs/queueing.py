@@ -1,53 +1,57 @@
-"""The rules by which a request becomes a job or joins one, whoever runs it."""
+"""Making a job, and the limits of the queue. The local runner and the farm share these rules."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from trtcache.errors import QueueFullError
 from trtcache.explain import Miss
 from trtcache.keys.specs import BuildSpec
 from trtcache.request import BuildRequest
-from trtcache.store.jobs import Job
+from trtcache.store.job import Job
 from trtcache_service import logs
 
+# With tokens, a caller may hold this many places in the queue for each place that is left free.
+_PLACES_PER_FREE_PLACE = 4
 
-def new_job(
-    request: BuildRequest,
-    spec: BuildSpec,
-    new_blobs: dict[str, int],
-    miss: Miss | None = None,
-    *,
-    asked_for: bool = True,
-) -> Job:
+
+def current_caller() -> str | None:
+    """The name of the token of the request that is being served, if the service has tokens."""
+    return logs.context.get({}).get("token")
+
+
+def new_job(request: BuildRequest, spec: BuildSpec, miss: Miss | None = None, *, asked_for: bool = True) -> Job:
     return Job(
         id=secrets.token_hex(8),
         status="queued",
         request=request,
         spec=spec,
         created_at=datetime.now(UTC),
-        new_blobs=new_blobs,
+        new_blobs={},
         miss=miss,
         asked_for=asked_for,
         request_id=logs.context.get({}).get("request_id"),
+        caller=current_caller(),
     )
 
 
-def join(running: Job, joining: Job) -> Job:
-    """One build must give all that either request asks for."""
-    old, new = running.request.options, joining.request.options
-    wishes = {
-        "use_static_engine": old.use_static_engine or new.use_static_engine,
-        "inspector_serialize": old.inspector_serialize or new.inspector_serialize,
-        "debug": old.debug.model_copy(update={"save_model": old.debug.save_model or new.debug.save_model}),
-        "labels": old.labels | new.labels,
-    }
-    request = running.request.model_copy(update={"options": old.model_copy(update=wishes)})
-    return running.model_copy(update={"request": request, "asked_for": running.asked_for or joining.asked_for})
+def log_as(job: Job) -> None:
+    """Attribute this thread's log lines, and any jobs that it makes, to the request that made `job`."""
+    logs.context.set({"request_id": job.request_id, "key": job.key} | ({"token": job.caller} if job.caller else {}))
 
 
-def require_room(key: str, active: Collection[str], limit: int) -> None:
-    if key not in active and len(active) >= limit:
+def require_room(key: str, active: Sequence[Job], limit: int) -> None:
+    """Refuse a new job if the queue is full, or if the current caller has taken its share of the queue."""
+    if any(job.key == key for job in active):
+        return
+    if len(active) >= limit:
         raise QueueFullError(
             f"{len(active)} jobs are waiting or running, and the limit is {limit}. Retry later, or raise --max-queue."
+        )
+    caller = current_caller()
+    own = sum(job.caller == caller for job in active) if caller else 0
+    if own and own + 1 > _PLACES_PER_FREE_PLACE * (limit - len(active) - 1):
+        raise QueueFullError(
+            f"The token {caller!r} has {own} of the {limit} places in the queue, and the rest are kept for other "
+            "callers. Retry when some of its jobs have ended, or raise --max-queue."
         )

@@ -52,7 +52,7 @@ def test_cancelling_a_model_stops_its_own_parts_and_removes_nothing(desk):
 def test_one_of_a_pin_of_a_model_and_a_delete_of_its_part_is_refused(desk, monkeypatch):
     whole, (part,) = partition(desk, Order())
     desk.work()
-    remove = desk.store.remove
+    remove = desk.directory.remove_entry
     with ThreadPoolExecutor() as pool:
         pinning = []
 
@@ -61,6 +61,6 @@ def test_one_of_a_pin_of_a_model_and_a_delete_of_its_part_is_refused(desk, monke
             wait(pinning, timeout=0.2)
             return remove(key)
 
-        monkeypatch.setattr(desk.store, "remove", pin_meanwhile)
+        monkeypatch.setattr(desk.directory, "remove_entry", pin_meanwhile)
         desk.service.delete(part)
     assert isinstance(pinning[0].exception(), NotReadyError)

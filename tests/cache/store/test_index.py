@@ -12,10 +12,7 @@ import pytest
 
 from tests.support.desk import DAMAGES, Desk, Order
 from tests.support.steps import fail_at, in_child, kill_at, stepping
-from trtcache.store import database
-from trtcache.store.audit import audit
-from trtcache.store.cleaning import clean
-from trtcache_service.engines.stats import cache_stats
+from trtcache.store.index import database
 
 
 @pytest.fixture
@@ -26,8 +23,8 @@ def filled(folder, monkeypatch):
         for order in orders:
             desk.service.pin(desk.build(order).key)
         # As if that was long ago: shards that are still read again at every turn would mend the index.
-        monkeypatch.setattr("trtcache.store.inventory._SETTLED_NS", 0)
-        desk.store.inventory.reconcile()
+        monkeypatch.setattr("trtcache.store.index.inventory._SETTLED_NS", 0)
+        desk.store.update_index()
     return desk.layout.root / "index.sqlite", orders
 
 
@@ -67,9 +64,9 @@ def test_flips_all_over_the_index(folder, filled):
         with Desk(folder, max_size=10**6) as desk:
             assert set(desk.listed()) <= {order.key for order in orders}
             assert desk.submit(orders[1], upload=False, labels={"run": str(position)}).key == orders[1].key
-            assert clean(desk.store) == []
-            assert cache_stats(desk.store).pinned == 3
-            assert not any(finding.fault for finding in audit(desk.store))
+            assert desk.store.prune() == []
+            assert desk.store.stats().pinned == 3
+            assert not any(finding.fault for finding in desk.store.verify())
             assert desk.listed(labels=["a"]) == [orders[1].key, orders[0].key]
             desk.assert_tidy()
 
@@ -84,7 +81,7 @@ def test_a_flipped_reference_does_not_cost_an_engine_its_table(folder, filled):
     for at in places:
         path.write_bytes(whole[: at + 63] + (b"1" if table[63] == "0" else b"0") + whole[at + 64 :])
         with Desk(folder, max_size=1) as desk:
-            clean(desk.store)
+            desk.store.prune()
             assert desk.layout.keys("calibration") == [table]
 
 
@@ -108,7 +105,7 @@ def test_a_fault_at_each_of_sqlites_writes(folder, fault):
         shutil.copytree(folder / "start", folder / "run")
         with stepping(strike) as steps, Desk(folder / "run") as desk:
             desk.put_blob(b"second")
-            assert desk.store.index.totals()["blobs"] == (2, 11)
+            assert desk.directory.index.totals()["blobs"] == (2, 11)
         return [step.number for step in steps if step.action == "sqlite"]
 
     numbers = upload(lambda step: None)
@@ -132,7 +129,7 @@ def test_the_index_goes_back_to_its_disk_once_that_is_well(folder, monkeypatch):
         with stepping(full):
             key = desk.build(Order()).key
             assert (desk.listed(), other.listed()) == ([key], [])
-        clean(desk.store)
+        desk.store.prune()
         assert other.listed() == [key]
 
 
@@ -147,7 +144,7 @@ def test_a_new_index_waits_for_another_process_that_is_making_it(folder):
 
 
 def test_two_indexes_of_one_directory_learn_of_each_others_changes(folder, monkeypatch):
-    monkeypatch.setattr("trtcache.store.inventory._SETTLED_NS", 0)
+    monkeypatch.setattr("trtcache.store.index.inventory._SETTLED_NS", 0)
     with Desk(folder, index_dir=folder / "a") as one, Desk(folder, index_dir=folder / "b") as other:
         gone = one.build(Order()).key
         one.build(order := Order(), use_static_engine=False)
@@ -177,7 +174,7 @@ def test_a_table_stays_for_an_engine_that_only_another_index_knows(folder):
         one.submit(order := Order("int8"), to=one.service.calibrations)
         one.work()
         other.service.pin(other.build(order).key)
-        clean(one.store, unused_for=0)
+        one.store.prune(unused_for=0)
         assert other.submit(order).cached
 
 

@@ -9,7 +9,7 @@ from tests.support import models
 from tests.support.server import eventually
 from trtcache.errors import UnavailableError
 from trtcache.request import BuildRequest
-from trtcache.store.spool import Spool
+from trtcache.store.disk.spool import Spool
 from trtcache_service.engines.service import EngineService
 from trtcache_service.settings import Settings
 
@@ -21,7 +21,7 @@ def service(tmp_path):
 
 
 def _build(service, model):
-    with closing(service.store.blobs.begin()) as upload:
+    with closing(service.store.uploads.begin()) as upload:
         upload.write(models.as_bytes(model))
         request = BuildRequest(model=upload.finish())
         key = service.admission.submit(request, {request.model: upload}).record.key
@@ -30,8 +30,8 @@ def _build(service, model):
 
 
 def test_the_worker_refuses_a_key_made_for_another_tensorrt(service, monkeypatch):
-    stale = service.host.targets()[0].model_copy(update={"version": "0.9.0.1"})
-    monkeypatch.setattr(service.host, "targets", lambda: [stale])
+    stale = service.builders.targets()[0].model_copy(update={"version": "0.9.0.1"})
+    monkeypatch.setattr(service.builders, "targets", lambda: [stale])
     record = _build(service, models.dense())
     assert (record.status, record.error.code) == ("failed", "unavailable")
     assert "0.9.0.1" in record.error.detail

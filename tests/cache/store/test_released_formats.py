@@ -12,10 +12,10 @@ from tests.support.paths import FIXTURES
 from tests.support.server import Server
 from trtcache.keys.resolve import resolve_build
 from trtcache.request import BuildRequest
-from trtcache.store.audit import audit
 from trtcache.store.store import Store
 from trtcache.target import AvailableTarget
 from trtcache_service.engines.intake import Intake
+from trtcache_service.engines.model_reader import ModelReader
 
 _V1 = FIXTURES / "v1"
 _REQUESTS = json.loads((_V1 / "requests.json").read_text())
@@ -33,15 +33,18 @@ def test_every_file_of_v1_is_whole_and_each_request_keeps_its_key(cache):
     (cache / "v1" / "index.sqlite").unlink()  # so that each model is hashed again
     with closing(Store(cache)) as store:
         store.open()
-        findings = list(audit(store, dry_run=True))
+        findings = list(store.verify(dry_run=True))
         assert [finding for finding in findings if finding.fault] == []
         kinds = {"engines", "calibration", "statistics", "models", "blobs", "jobs", "labels", "aliases"}
         assert {finding.kind for finding in findings} == kinds
         for stored in _REQUESTS:
             request = BuildRequest.model_validate(stored["request"])
-            built_for = store.whole_entry(stored["key"]).spec.target.model_dump()
+            built_for = store.entries.get(stored["key"]).spec.target.model_dump()
             target = AvailableTarget(**built_for | {"compute_capability": ["8.9"]})
-            assert resolve_build(request, Intake(store, request, {}).summary, target).key == stored["key"]
+            assert (
+                resolve_build(request, Intake(store, ModelReader(store), request, {}).summary, target).key
+                == stored["key"]
+            )
 
 
 def test_a_server_serves_all_of_v1(cache):

@@ -6,7 +6,7 @@ from tests.support import models
 from tests.support.server import problem
 from trtcache.aliases import AliasedEngine, Node, choose_engine
 from trtcache.errors import TargetUnavailableError
-from trtcache.store.cleaning import clean
+from trtcache.store.directory import Directory
 from trtcache.store.store import Store
 from trtcache.target import Target
 
@@ -73,7 +73,7 @@ def test_an_aliased_engine_is_neither_deleted_nor_evicted(server):
     _put(server, "kept", kept)
     assert "kept" in problem(server.client.delete(f"/engines/{kept}"), 409, "in_use")
     store = Store(server.cache, max_size=1)
-    assert {kept, other} & {it.name for it in clean(store, dry_run=True)} == {other}
+    assert {kept, other} & {it.name for it in store.prune(dry_run=True)} == {other}
     store.close()
     _put(server, "kept", other)
     assert server.client.delete(f"/engines/{kept}").status_code == 204
@@ -150,8 +150,8 @@ def test_a_job_that_saves_the_model_hides_the_engine_from_no_alias_diff_or_expor
         key = post({"inspector_serialize": False}, wait=0).json()["key"]
     record = server.client.get(f"/engines/{key}?wait=150").json()
     _put(server, "saving", key)
-    store = Store(server.cache)
-    with store.locks.calibrating(store.entries.manifest(key).spec.calibration.statistics.key):
+    directory = Directory(server.cache, None)
+    with directory.locks.calibrating(directory.entries.manifest(key).spec.calibration.statistics.key):
         assert post({"inspector_serialize": False, "debug": {"save_model": True}}, wait=0).status_code == 202
         assert server.client.get("/aliases/saving").json()["engine"] == record["engine"]
         assert [server.get(record, it).status_code for it in (f"diff/{key}", "export?format=ort")] == [200, 200]

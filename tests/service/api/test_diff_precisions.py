@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from tests.support import models
-from trtcache.store.manifest import EngineManifest
+from trtcache.store.manifests import EngineManifest
 from trtcache_service.engines.comparison import diff_engines
 
 UNCHECKED = {"accuracy": {"on_miss": "warn"}}

@@ -5,23 +5,16 @@ import hashlib
 import os
 import socket
 import time
-from unittest.mock import Mock
 
 import httpx
 import pytest
 from onnx import helper
 from starlette.requests import Request
-from starlette.responses import Response
 
 from tests.support import models
 from tests.support.server import Server, eventually, problem
-from trtcache.support.file_state import Watch
-from trtcache_service.api import downloads, replay
-from trtcache_service.api.gateway import Gateway
-from trtcache_service.api.metrics import Metrics
-from trtcache_service.api.replay import Replay, offer
+from trtcache_service.api import downloads
 from trtcache_service.engines.files import OpenFile
-from trtcache_service.settings import Settings
 
 
 def _large_model():
@@ -142,46 +135,3 @@ def test_a_repeated_hit_shows_each_change_at_once(server):
     assert after_repeats(lambda: engine.write_bytes(engine.read_bytes()[::-1])).status_code == 202
     eventually(lambda: hit().status_code == 200)
     assert after_repeats(lambda: server.client.delete(f"/engines/{record['key']}")).status_code == 202
-
-
-def test_an_offered_answer_is_made_once_while_its_file_stands(tmp_path):
-    (path := tmp_path / "file").write_text("old")
-    time.sleep(0.05)
-    made, used = [], []
-
-    async def app(scope, receive, send):
-        made.append(body := await (request := Request(scope, receive)).body())
-        offer(request, "key", Watch.since(time.time_ns(), [path, tmp_path / "absent"]), lambda: used.append(body))
-        await send({"type": "http.response.start", "status": 200, "headers": []})
-        await send({"type": "http.response.body", "body": body + path.read_bytes()})
-
-    async def ask(*bodies):
-        transport = httpx.ASGITransport(Gateway(Replay(app, 60), Settings(), Metrics()))
-        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
-            answers = [(await client.post("/", content=body)).text for body in bodies]
-            path.write_text("new")
-            return [*answers, (await client.post("/", content=bodies[0])).text]
-
-    assert asyncio.run(ask(b"a", b"b", b"a")) == ["aold", "bold", "aold", "anew"]
-    assert (made, used) == ([b"a", b"b", b"a"], [b"a"])
-
-
-@pytest.mark.parametrize("verdict", [True, False, OSError()])
-def test_an_answer_in_demand_outlives_its_second_only_if_a_full_check_bears_it_out(monkeypatch, verdict):
-    clock, made, check = Mock(monotonic=lambda: clock.now), [], Mock(side_effect=[verdict])
-    monkeypatch.setattr(replay, "time", clock)
-
-    async def app(scope, receive, send):
-        made.append(clock.now)
-        offer(Request(scope), "key", Watch({}), lambda: None, check)
-        await Response(b"answer")(scope, receive, send)
-
-    async def ask(*times):
-        transport = httpx.ASGITransport(Gateway(Replay(app, 60), Settings(), Metrics()))
-        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
-            for clock.now in times:
-                assert (await client.get("/")).text == "answer"
-                await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
-
-    asyncio.run(ask(0, 0.5, 0.8, 1.2, 2.3))
-    assert (made, check.call_count) == ([0, 2.3] if verdict is True else [0, 1.2, 2.3], 1)

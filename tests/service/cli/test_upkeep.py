@@ -91,7 +91,7 @@ def test_prune_keeps_to_the_last_servers_limit(tmp_path):
         desk.padding = 50_000
         old, new = desk.build(Order()).key, desk.build(Order()).key
     with Desk(tmp_path, max_size=80_000) as desk:
-        desk.store.space.announce_limit()
+        desk.space.announce_limit()
     assert old in trtcache(tmp_path / "cache", "prune")
     assert desk.layout.keys("engines") == [new]
 

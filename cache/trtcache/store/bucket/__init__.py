@@ -1,1 +1,1 @@
-"""An S3 bucket as the truth, with the cache directory as its read-through tier."""
+"""The S3 tier. The bucket holds everything, and the cache directory holds copies of what this node has used."""

@@ -1,36 +1,38 @@
-"""A directory is the tier of one bucket, for good. What it holds and the bucket does not is taken for deleted."""
+"""Binding a cache directory to one bucket for good.
+
+Whatever a bound directory holds and its bucket lacks counts as deleted, so the wrong bucket would empty it.
+"""
 
 from trtcache.errors import UnavailableError
-from trtcache.store import durable
-from trtcache.store.bucket.mirror import read_bytes
-from trtcache.store.bucket.remote import Identity, Remote
+from trtcache.store.bucket.bucket import Bucket, Identity
 from trtcache.store.bucket.throttling import BucketThrottledError
-from trtcache.store.layout import Layout, keys_in
+from trtcache.store.disk.layout import Layout, keys_in
 from trtcache.store.outage import BucketDownError
+from trtcache.support import durable
 from trtcache.support.checksums import DamagedError
 
 
 def bound_to(layout: Layout) -> Identity | None:
     try:
-        return Identity.load(read_bytes(layout.binding) or b"")
+        return Identity.load(durable.read_if_present(layout.binding) or b"")
     except DamagedError:
         return None
 
 
 def bind(layout: Layout, identity: Identity) -> None:
-    durable.write_file(layout, layout.binding, identity.dump())
+    layout.scratch.write_file(layout.binding, identity.dump())
 
 
-def check_binding(layout: Layout, remote: Remote) -> None:
-    """Binds a directory that has nothing to lose. One that is bound opens during an outage too, to serve its hits."""
+def check_binding(layout: Layout, bucket: Bucket) -> None:
+    """Bind an empty directory, and refuse any other that is not this bucket's. A bound one opens during an outage."""
     try:
-        identity = remote.identify()
+        identity = bucket.identify()
     except BucketDownError as error:
-        will_pass = remote.objects.breaker.is_tripped or isinstance(error, BucketThrottledError)
-        if will_pass and (bound := bound_to(layout)) and bound.url == remote.objects.url:
+        will_pass = bucket.objects.breaker.is_tripped or isinstance(error, BucketThrottledError)
+        if will_pass and (bound := bound_to(layout)) and bound.url == bucket.objects.url:
             return
         raise
-    # In this order, as another process may bind the directory and begin to fill it meanwhile.
+    # The contents are read before the binding, since another process may bind the directory and fill it meanwhile.
     has_own = any((layout.keys("engines"), keys_in(layout.pins), any(layout.root.glob("aliases/*"))))
     if (bound := bound_to(layout)) is None and has_own:
         raise UnavailableError(

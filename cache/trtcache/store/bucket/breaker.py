@@ -1,4 +1,4 @@
-"""Failing at once while the bucket is down, so that requests do not each wait for a time-out."""
+"""A circuit breaker. While the bucket is down, requests fail at once and do not each wait for a time-out."""
 
 import logging
 import threading
@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 
 class Breaker:
-    """A thread of its own finds out when the bucket is back, so no request is spent on that."""
+    """A background thread calls `answers` until the bucket is back, so no user's request has to find that out."""
 
     def __init__(self, answers: Callable[[], bool]) -> None:
         self._answers = answers

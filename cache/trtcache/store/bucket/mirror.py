@@ -1,134 +1,149 @@
-"""The directory's copy of what the bucket says of each key: manifests, labels and the pin. Hits read only this.
+"""The directory's copy of the bucket's manifests, labels and pins. A hit reads only this copy.
 
-A folder here may lack any of the files that its manifest lists. They are fetched when they are asked for.
+A mirrored folder may lack any of the files that its manifest lists. They are fetched when they are opened.
 """
 
-from collections.abc import Callable, Container
-from contextlib import suppress
+import logging
+from collections.abc import Container
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from trtcache.store import durable
-from trtcache.store.bucket.objects import sharded
-from trtcache.store.bucket.remote import Remote
-from trtcache.store.bucket.shelves import Manifest, ManifestStore, files_of
-from trtcache.store.layout import MANIFEST, Kind
-from trtcache.store.store import Store
+from trtcache.errors import CacheFullError
+from trtcache.store.bucket.bucket import Bucket, labels_name, pin_name
+from trtcache.store.directory import Directory
+from trtcache.store.kinds import KINDS, Kind
+from trtcache.store.names import MANIFEST
+from trtcache.store.upkeep.space import Space
+from trtcache.support import durable
 from trtcache.support.checksums import DamagedError, FileDigest
 
-FOLDERS = ("labels", "pins", "models", "calibration", "engines")  # the entry last, so that its record is complete
-
-
-def labels_name(key: str) -> str:
-    return f"{sharded('labels', key)}.json"
-
-
-def pin_name(key: str) -> str:
-    return f"pins/{key}"
-
-
-def read_bytes(path: Path) -> bytes | None:
-    try:
-        return path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+# These are the folders that a key can have something in. The entry is copied last, so that its record is complete.
+FOLDERS = ("labels", "pins", *(kind for kind, it in KINDS.items() if it.manifest and kind != "engines"), "engines")
+_log = logging.getLogger(__name__)
 
 
 class Mirror:
-    def __init__(self, store: Store, remote: Remote) -> None:
-        self._store = store
-        self._layout = store.layout
-        self._remote = remote
+    def __init__(self, directory: Directory, space: Space, bucket: Bucket) -> None:
+        self._directory = directory
+        self._layout = directory.layout
+        self._space = space
+        self._bucket = bucket
 
     def refresh(self, key: str, folders: Container[str] = FOLDERS) -> None:
-        copiers: dict[str, Callable[[str], None]] = {
-            "labels": self._copy_labels,
-            "pins": self._copy_pin,
-            "models": self._copy_model,
-            "calibration": self._drop_outdated_table,
-            "engines": self._copy_entry,
-        }
-        with self._store.locks.copying(key):
-            for folder in FOLDERS:
-                if folder in folders:
-                    copiers[folder](key)
+        """Copy what the bucket now has for a key, and remove what it no longer has."""
+        with self._directory.locks.copying(key):
+            for folder in filter(folders.__contains__, FOLDERS):
+                if folder == "labels":
+                    if self._copy_file(labels_name(key), self._layout.labels(key)):
+                        self._directory.inventory.refresh("engines", key)
+                elif folder == "pins":
+                    self._copy_file(pin_name(key), self._layout.pin(key))
+                else:
+                    self._refresh_item(folder, key)
 
-    def listed(self, shelf: ManifestStore[Manifest], key: str) -> dict[str, FileDigest]:
-        """The files of the directory's manifest."""
+    def open(self, kind: Kind, key: str, name: str, digest: FileDigest) -> BinaryIO | None:
+        """Open a file, after fetching it if need be. A file for which there is no room is served but not kept."""
+        if file := self._open_copy(kind, key, name, digest):
+            return file
+        self._bucket.objects.breaker.check()
+        with self._directory.locks.fetching(digest.sha256), ExitStack() as stack:
+            if file := self._open_copy(kind, key, name, digest):
+                return file
+            has_room = False
+            with suppress(CacheFullError):
+                stack.enter_context(self._space.room_for(digest.size, "a file from the bucket"))
+                has_room = True
+            return self._fetch(kind, key, name, digest, keep=has_room)
+
+    def open_without_keeping(self, kind: Kind, key: str, name: str, digest: FileDigest) -> BinaryIO | None:
+        """Open a file without making room for a copy. Unlike `open`, this is safe under a key's lock."""
+        return self._open_copy(kind, key, name, digest) or self._fetch(kind, key, name, digest, keep=False)
+
+    def keep(self, kind: Kind, key: str, name: str, digest: FileDigest, source: Path) -> None:
+        """Move a verified file in, if the manifest still lists it. It is not synced, as it can be fetched again."""
+        folders = self._directory.folders[kind]
+        with self._directory.locks.copying(key), suppress(FileNotFoundError):
+            if folders.files(key).get(name) == digest:
+                folders.trust(source.rename(folders.path(key) / name), digest)
+                self._directory.inventory.refresh(kind, key)
+
+    def _fetch(self, kind: Kind, key: str, name: str, digest: FileDigest, *, keep: bool) -> BinaryIO | None:
+        path = self._layout.scratch.new_path()
         try:
-            return files_of(shelf.form.load(read_bytes(self._layout.item(shelf.kind, key) / MANIFEST) or b""))
-        except DamagedError:
-            return {}
+            if not self._bucket.manifests[kind].fetch(key, name, digest, path):
+                with self._bucket.announcing(key):
+                    self.refresh(key)
+                return None
+            with ExitStack() as stack:
+                file = stack.enter_context(path.open("rb"))
+                if keep:
+                    self.keep(kind, key, name, digest, path)
+                stack.pop_all()
+                return file
+        finally:
+            path.unlink(missing_ok=True)
 
-    def adopt(self, shelf: ManifestStore[Manifest], key: str, name: str, digest: FileDigest, source: Path) -> bool:
-        """Move a file in, if the manifest still lists it. It is not synced: a read checks it, and fetches it again."""
-        with self._store.locks.copying(key), suppress(FileNotFoundError):
-            if self.listed(shelf, key).get(name) == digest:
-                source.rename(self._layout.item(shelf.kind, key) / name)
-                self._store.inventory.refresh(shelf.kind, key)
-                return True
-        return False
+    def _open_copy(self, kind: Kind, key: str, name: str, digest: FileDigest) -> BinaryIO | None:
+        directory, folders = self._directory, self._directory.folders[kind]
+        try:
+            return folders.open(path := folders.path(key) / name, digest)
+        except FileNotFoundError:
+            return None
+        except DamagedError as damage:
+            with directory.locks.copying(key):
+                if folders.files(key).get(name) == digest:  # Otherwise the file belongs to a later build.
+                    _log.warning("The copy of %s is dropped, and fetched again: %s.", key, damage)
+                    path.unlink(missing_ok=True)
+                    directory.usage.count("damaged")
+                    directory.inventory.refresh(kind, key)
+            return None
 
-    def evict_files(self, kind: Kind, key: str) -> None:
-        """Remove all but the manifest. Open files stay readable."""
-        with self._store.locks.copying(key), suppress(FileNotFoundError):
-            for path in self._layout.item(kind, key).iterdir():
-                if path.name != MANIFEST:
-                    durable.remove(self._layout, path)
-        self._store.inventory.refresh(kind, key)
+    def _refresh_item(self, kind: Kind, key: str) -> None:
+        folder = self._layout.item(kind, key)
+        if kind == "engines":
+            if self._copy_manifest(kind, key) and not folder.exists():
+                self._directory.spool.discard(key)
+        elif folder.exists() and any((kind, key) in job.needs() for job in self._directory.jobs.active()):
+            return  # A worker on this node may have written the item, and the bucket may not have it yet.
+        elif KINDS[kind].is_mirrored:
+            self._copy_manifest(kind, key)
+        elif ours := self._directory.folders[kind].files(key):
+            theirs = self._bucket.manifests[kind].find(key).manifest
+            if theirs and theirs.files != ours:  # The item was pruned and made again. The next read fetches it.
+                self._directory.remove_item(kind, key)
 
-    def _copy_entry(self, key: str) -> None:
-        if self._copy_manifest(self._remote.entries, key) and not self._layout.entry(key).exists():
-            self._store.spool.discard(key)
-
-    def _copy_model(self, key: str) -> None:
-        if not (self._layout.item("models", key).exists() and self._is_worked_on(key)):
-            self._copy_manifest(self._remote.models, key)
-
-    def _drop_outdated_table(self, key: str) -> None:
-        """One that was pruned and made again. The next read fetches it."""
-        if (ours := self.listed(self._remote.tables, key)) and (theirs := self._remote.tables.find(key).manifest):
-            is_outdated = files_of(theirs) != ours and not self._is_worked_on(key)
-            if is_outdated:
-                durable.remove(self._layout, self._layout.calibration(key))
-                self._store.inventory.refresh("calibration", key)
-
-    def _is_worked_on(self, key: str) -> bool:
-        """Then what is here may be a worker's, and not yet in the bucket."""
-        specs = (job.spec for job in self._store.jobs.all() if job.is_active)
-        return any(key in (spec.key, spec.calibration and spec.calibration.key) for spec in specs)
-
-    def _copy_manifest(self, shelf: ManifestStore[Manifest], key: str) -> bool:
-        found, folder = shelf.find(key), self._layout.item(shelf.kind, key)
+    def _copy_manifest(self, kind: Kind, key: str) -> bool:
+        """Returns whether anything has changed."""
+        found, folder, scratch = (
+            self._bucket.manifests[kind].find(key),
+            self._layout.item(kind, key),
+            self._layout.scratch,
+        )
         if found.manifest is None or found.data is None:
             if not folder.exists():
                 return False
-            durable.remove(self._layout, folder)
+            scratch.remove(folder)
         elif not folder.exists():
-            with durable.private_folder(self._layout) as new:
+            with scratch.folder() as new:
                 (new / MANIFEST).write_bytes(found.data)
                 durable.sync(new / MANIFEST)
                 durable.move_in_first(new, folder)
-        elif read_bytes(folder / MANIFEST) != found.data:
-            for name, _ in self.listed(shelf, key).items() - files_of(found.manifest).items():
+        elif durable.read_if_present(folder / MANIFEST) != found.data:
+            for name, _ in self._directory.folders[kind].files(key).items() - found.manifest.files.items():
                 (folder / name).unlink(missing_ok=True)
-            durable.write_file(self._layout, folder / MANIFEST, found.data)
+            scratch.write_file(folder / MANIFEST, found.data)
         else:
             return False
-        self._store.inventory.refresh(shelf.kind, key)
+        self._directory.inventory.refresh(kind, key)
         return True
 
-    def _copy_labels(self, key: str) -> None:
-        if self._copy_file(labels_name(key), self._layout.labels(key)):
-            self._store.inventory.refresh("engines", key)
-
-    def _copy_pin(self, key: str) -> None:
-        self._copy_file(pin_name(key), self._layout.pin(key))
-
     def _copy_file(self, name: str, path: Path) -> bool:
-        if (data := self._remote.objects.get(name)) == read_bytes(path):
+        """Returns whether anything has changed."""
+        if (data := self._bucket.objects.get(name)) == durable.read_if_present(path):
             return False
         if data is None:
-            durable.remove(self._layout, path)
+            self._layout.scratch.remove(path)
         else:
-            durable.write_file(self._layout, path, data)
+            self._layout.scratch.write_file(path, data)
         return True

@@ -1,8 +1,7 @@
-"""The bucket's objects. Names are those of the cache directory, below `<prefix>/v1/`."""
+"""Requests to S3. Objects have the names of the cache directory's files, below `<prefix>/v1/`."""
 
 import base64
 import hashlib
-import random
 import re
 import threading
 import time
@@ -30,33 +29,34 @@ from trtcache.store.bucket.throttling import (
     next_pause,
     status_of,
 )
-from trtcache.store.layout import FORMAT
+from trtcache.store.disk.layout import FORMAT
 from trtcache.store.outage import BucketDownError
+from trtcache.support.retry import Backoff
 
 IDENTITY = "bucket.json"
 SIGNED_SECONDS = 600
 
 _URL = re.compile(r"s3://([A-Za-z0-9][A-Za-z0-9._-]{1,254})((?:/[A-Za-z0-9_=-][A-Za-z0-9._=-]*)*)/*", re.IGNORECASE)
-_SILENCE_SECONDS = 2.5  # each call is tried twice
-_TRANSFER_SILENCE_SECONDS = 15  # joining the parts of a large object takes a while
-_THROTTLED_SECONDS = 8  # for how long a throttled call is tried again
-_TRANSFER_THROTTLED_SECONDS = 30  # for each part, as giving one up loses those that were sent
+_SILENCE_SECONDS = 2.5  # Each call is tried twice.
+_TRANSFER_SILENCE_SECONDS = 15  # The server takes a while to join the parts of a large object.
+_THROTTLED_SECONDS = 8  # A throttled call is retried for this long.
+_TRANSFER_THROTTLED_SECONDS = 30  # This is longer, since giving up a part loses all parts that were sent.
 _LATE_DELETE_SECONDS = 3
 _REGION = re.compile(r"[a-z0-9]+(?:-[a-z0-9]+)*")
 _CONNECTIONS = 64
 _PAGE_ITEMS = 1000
-_CONFLICT_PAUSES = (0.05, 0.2, 0.5, 1, 0)  # seconds, after each try
-_API_MODELS = Loader()  # parsed once in a process
+_CONFLICT_BACKOFF, _CONFLICT_SECONDS = Backoff(0.05, 1), 1.5
+_API_MODELS = Loader()  # Sharing the loader makes botocore parse its API models only once.
 
 _write_deadline: ContextVar[float] = ContextVar("write_deadline", default=float("inf"))
 _is_probing: ContextVar[bool] = ContextVar("is_probing", default=False)
 
 
 @dataclass(frozen=True)
-class Listed:
+class ObjectInfo:
     name: str
     size: int
-    modified: float  # seconds since 1970, by the bucket's clock
+    modified: float  # The unit is seconds since 1970, by the bucket's clock.
     etag: str
 
 
@@ -86,7 +86,7 @@ class Objects:
                 "and . _ = -; a server other than Amazon's goes in AWS_ENDPOINT_URL."
             )
         self.url = f"s3://{match[1]}{match[2]}"
-        self._bucket, self._prefix = match[1], f"{match[2]}/".lstrip("/")
+        self._name, self._prefix = match[1], f"{match[2]}/".lstrip("/")
         self._root = f"{self._prefix}v{FORMAT}/"
         self.breaker = Breaker(self._answers)
         self._clock_offset = time.time() - time.monotonic()
@@ -112,25 +112,25 @@ class Objects:
             client.close()
 
     def now(self) -> float:
-        """By the bucket's clock, as of its last answer. Nodes' own clocks need not agree."""
+        """The time by the bucket's clock, which all nodes share although their own clocks may differ."""
         return time.monotonic() + self._clock_offset
 
     def address(self, name: str) -> dict[str, str]:
-        return {"Bucket": self._bucket, "Key": self._root + name}
+        return {"Bucket": self._name, "Key": self._root + name}
 
     def get(self, name: str) -> bytes | None:
         return found.data if (found := self.read(name)) else None
 
     def read(self, name: str) -> Fetched | None:
-        with self.asking(unless=(404,)):
+        with self.translating_errors(unless=(404,)):
             answer = self._client.get_object(**self.address(name))
             return Fetched(answer["Body"].read(), answer["LastModified"].timestamp(), answer["ETag"])
         return None
 
-    def head(self, name: str) -> Listed | None:
-        with self.asking(unless=(404,)):
+    def head(self, name: str) -> ObjectInfo | None:
+        with self.translating_errors(unless=(404,)):
             answer = self._client.head_object(**self.address(name))
-            return Listed(name, answer["ContentLength"], answer["LastModified"].timestamp(), answer["ETag"])
+            return ObjectInfo(name, answer["ContentLength"], answer["LastModified"].timestamp(), answer["ETag"])
         return None
 
     def put(self, name: str, data: bytes) -> None:
@@ -138,16 +138,16 @@ class Objects:
             self._client.put_object(**self.address(name), **_body(data))
 
     def put_if(self, name: str, data: bytes, etag: str | None) -> bool:
-        """Only in place of that version, or with None, of nothing. False if another's write was first."""
-        for pause in _CONFLICT_PAUSES:
+        """Write only if the object has this ETag or, with None, does not exist. False if another write came first."""
+        # S3 can refuse a write because of another write that has not ended, or has failed.
+        for _ in _CONFLICT_BACKOFF.attempts(_CONFLICT_SECONDS):
             if self.try_put(name, data, etag):
                 return True
-            # Read back, as the first of two tries may have been taken without its answer arriving.
+            # The first of two tries may have succeeded without its answer arriving, so the object is read back.
             if (found := self.read(name)) and found.data == data:
                 return True
             if (found and found.etag) != etag:
                 return False
-            time.sleep(random.uniform(0, pause))  # S3 can refuse a write for another that has not ended, or has failed
         raise BucketDownError(
             f"The bucket {self.url} keeps refusing a conditional put whose condition holds. Retry; if that goes on, "
             "check that its server and any proxy before it take If-Match with the ETags that they give."
@@ -155,7 +155,7 @@ class Objects:
 
     def try_put(self, name: str, data: bytes, etag: str | None) -> bool:
         condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
-        with self._writing(unless=(404, 409, 412)):  # S3 answers 409 to one of two writes at the same moment
+        with self._writing(unless=(404, 409, 412)):  # S3 answers 409 to one of two simultaneous writes.
             self._client.put_object(**self.address(name), **_body(data), **condition)
             return True
         return False
@@ -165,63 +165,65 @@ class Objects:
             self._client.delete_object(**self.address(name))
 
     def delete_if(self, name: str, etag: str) -> None:
-        """Only that version, where the server takes a condition on a delete. No deadline holds for it."""
-        with self.asking(unless=(400, 404, 412, 501)) as refusal:
+        """Delete only the version with this ETag, if the server supports that. The write deadline does not apply."""
+        with self.translating_errors(unless=(400, 404, 412, 501)) as refusal:
             self._client.delete_object(**self.address(name), IfMatch=etag)
         if refusal.status in (400, 501):
-            # This one would take any version, so it is not tried again for long.
-            with self.writing_until(self.now() + _LATE_DELETE_SECONDS), self.asking(unless=(404,)):
+            # A plain delete would remove any version, so it is retried only briefly.
+            with self.writing_until(self.now() + _LATE_DELETE_SECONDS), self.translating_errors(unless=(404,)):
                 self._client.delete_object(**self.address(name))
 
     @contextmanager
     def writing_until(self, deadline: float) -> Iterator[None]:
-        """In the block, this thread begins no put or delete after that time of the bucket's."""
+        """Within the block, this thread starts no put or delete after `deadline`, by the bucket's clock."""
         before = _write_deadline.set(min(deadline, _write_deadline.get()))
         try:
             yield
         finally:
             _write_deadline.reset(before)
 
-    def list(self, prefix: str) -> Iterator[Listed]:
+    def list(self, prefix: str) -> Iterator[ObjectInfo]:
         for it in self._pages("list_objects_v2", "Contents", Prefix=self._root + prefix):
-            if not it["Key"].endswith("/"):  # a folder that a console has made
-                yield Listed(it["Key"].removeprefix(self._root), it["Size"], it["LastModified"].timestamp(), it["ETag"])
+            if not it["Key"].endswith("/"):  # Web consoles create such names for folders.
+                yield ObjectInfo(
+                    it["Key"].removeprefix(self._root), it["Size"], it["LastModified"].timestamp(), it["ETag"]
+                )
 
     def newest_format(self) -> int:
         folders = self._pages("list_objects_v2", "CommonPrefixes", Prefix=self._prefix, Delimiter="/")
         found = (re.fullmatch(r"v([0-9]{1,9})/", it["Prefix"].removeprefix(self._prefix)) for it in folders)
         return max((int(match[1]) for match in found if match), default=0)
 
-    def unfinished_uploads(self) -> Iterator[tuple[Listed, Callable[[], None]]]:
-        """Each multipart upload with the time of its last part, and the function that gives it up."""
+    def unfinished_uploads(self) -> Iterator[tuple[ObjectInfo, Callable[[], None]]]:
+        """Yield each open multipart upload, with the time of its last part, and a function that aborts it."""
         for upload in self._pages("list_multipart_uploads", "Uploads", Prefix=self._root):
             which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
 
             def abort(which: dict[str, str] = which) -> None:
-                with self.asking(unless=(404,)):
-                    self._client.abort_multipart_upload(Bucket=self._bucket, **which)
+                with self.translating_errors(unless=(404,)):
+                    self._client.abort_multipart_upload(Bucket=self._name, **which)
 
             parts = [*self._pages("list_parts", "Parts", **which)]
             # SeaweedFS does not say when an upload began.
             if times := [*filter(None, [upload.get("Initiated"), *(part["LastModified"] for part in parts)])]:
                 name, size = upload["Key"].removeprefix(self._root), sum(part["Size"] for part in parts)
-                yield Listed(name, size, max(times).timestamp(), ""), abort
+                yield ObjectInfo(name, size, max(times).timestamp(), ""), abort
 
     def signed_url(self, name: str, saved_as: str) -> str | None:
-        """None until an answer has shown the bucket's region."""
+        """A presigned download URL. It is None until some answer has shown the bucket's region."""
         if (region := self._named_region or self._accepted_region) is None:
             return None
         headers = {
             "ResponseContentDisposition": f'attachment; filename="{saved_as}"',
             "ResponseContentType": "application/octet-stream",
         }
-        with self.asking():
+        with self.translating_errors():
             signer = self._signer(region)
             return str(signer.generate_presigned_url("get_object", self.address(name) | headers, SIGNED_SECONDS))
 
     @contextmanager
-    def asking(self, unless: tuple[int, ...] = ()) -> Iterator[Refusal]:
-        """Turns failures into trtcache's. An answer with a status in `unless` only ends the block, and is told."""
+    def translating_errors(self, unless: tuple[int, ...] = ()) -> Iterator[Refusal]:
+        """Turn boto3's errors into trtcache's. A status in `unless` just ends the block, and is put in the Refusal."""
         self.breaker.check()
         refusal = Refusal()
         try:
@@ -229,7 +231,7 @@ class Objects:
         except ClientError as error:
             status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
             if code == "NoSuchBucket":
-                raise BucketDownError(f"There is no bucket {self._bucket}. Make it, or fix TRTCACHE_BUCKET.") from None
+                raise BucketDownError(f"There is no bucket {self._name}. Make it, or fix TRTCACHE_BUCKET.") from None
             if self._is_throttled(error):
                 raise BucketThrottledError(
                     f"The bucket {self.url} is throttling requests: it keeps answering {error.operation_name} with "
@@ -255,21 +257,21 @@ class Objects:
             raise UnavailableError(f"The bucket {self.url} cannot be asked: {error}. Upgrade boto3.") from None
         except S3DownloadFailedError:
             raise BucketDownError(f"An object in {self.url} was replaced while it was read. Retry.") from None
-        except (BotoCoreError, RetriesExceededError) as error:  # its text has the server's address, which is private
+        except (BotoCoreError, RetriesExceededError) as error:  # The error's text has the server's private address.
             fault = f"The bucket {self.url} does not answer ({type(error).__name__}). Retry later."
             raise self.breaker.trip(fault) from None
 
     def _writing(self, unless: tuple[int, ...] = ()) -> AbstractContextManager[Refusal]:
         if self.now() > _write_deadline.get():
             raise BucketDownError(f"A change in {self.url} took too long, and was broken off. Retry.")
-        return self.asking(unless)
+        return self.translating_errors(unless)
 
     def _pages(self, operation: str, member: str, **arguments: str) -> Iterator[Any]:
         paginator = self._client.get_paginator(operation)
-        pages = iter(paginator.paginate(Bucket=self._bucket, PaginationConfig={"PageSize": _PAGE_ITEMS}, **arguments))
+        pages = iter(paginator.paginate(Bucket=self._name, PaginationConfig={"PageSize": _PAGE_ITEMS}, **arguments))
         while True:
             page = None
-            with self.asking(unless=(404,)):  # for an upload that has just ended
+            with self.translating_errors(unless=(404,)):  # A multipart upload may have just ended.
                 page = next(pages, None)
             if page is None:
                 return
@@ -283,7 +285,7 @@ class Objects:
             return None
         if _is_probing.get():
             return False
-        # A conditional delete only releases a guard, which is harmless however late it comes.
+        # A conditional delete only releases a lease, which is harmless however late it comes.
         method, is_conditional = request_dict["method"], "If-Match" in request_dict["headers"]
         has_deadline = method == "PUT" or (method == "DELETE" and not is_conditional)
         pause = next_pause(answer, attempts, request_dict["context"], limit)
@@ -297,7 +299,7 @@ class Objects:
         return is_throttling(error.response)
 
     def _answers(self) -> bool:
-        """Whether the server is up. One that throttles is."""
+        """Whether the server is up. A server that throttles counts as up."""
         before = _is_probing.set(True)
         try:
             self._client.get_object(**self.address(IDENTITY))["Body"].close()
@@ -329,7 +331,7 @@ class Objects:
 
 
 def _is_from_elsewhere(error: ClientError) -> bool:
-    """A proxy with no server behind it answers 404, which must not pass for an absence. A HEAD's answer cannot tell."""
+    """Whether a 404 comes from a proxy with no server behind it, and so does not mean that an object is missing."""
     is_missing = error.response["ResponseMetadata"]["HTTPStatusCode"] == 404 and error.operation_name != "HeadObject"
     return is_missing and not str(error.response["Error"].get("Code")).startswith("NoSuch")
 
@@ -340,7 +342,7 @@ def _use_regional_host(context: dict[str, Any], **_: object) -> None:
 
 
 def _body(data: bytes) -> dict[str, object]:
-    """SeaweedFS checks this header, and not the CRC that boto3 adds."""
+    """The arguments for a put. SeaweedFS checks Content-MD5, but not the CRC that boto3 adds."""
     return {"Body": data, "ContentMD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
 
 

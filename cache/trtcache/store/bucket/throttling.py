@@ -1,15 +1,14 @@
 """Backing off when the bucket's server asks for fewer requests."""
 
-import random
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from trtcache.store.outage import BucketDownError
+from trtcache.support.retry import Backoff
 
 _CODES = ("SlowDown", "Throttl", "TooManyRequests", "RequestThrottled", "RequestLimitExceeded", "BandwidthLimit")
-_FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 2.0  # Cloudflare R2 takes one write a second to a key, so later pauses are longer than that.
+_BACKOFF = Backoff(0.25, 2)  # Cloudflare R2 takes one write a second to a key, so later pauses are longer than that.
 _BEGAN = "trtcache_throttled_at"
 
 
@@ -37,7 +36,7 @@ def next_pause(answer: Mapping[str, Any], attempts: int, context: dict[str, Any]
     `context` is botocore's, which lasts for all the tries of one call.
     """
     waited = time.monotonic() - context.setdefault(_BEGAN, time.monotonic())
-    pause = random.uniform(0.5, 1) * min(_FIRST_PAUSE_SECONDS * 2.0 ** min(attempts - 1, 16), _LONGEST_PAUSE_SECONDS)
+    pause = _BACKOFF.pause(attempts)
     if (asked := answer["ResponseMetadata"].get("HTTPHeaders", {}).get("retry-after", "")).isdecimal():
         pause += float(asked)
     return pause if waited + pause < limit else None

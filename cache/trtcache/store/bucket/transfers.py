@@ -1,4 +1,4 @@
-"""Large files to and from the bucket: in parts, with flat memory, and checked against their digests both ways."""
+"""Uploading and downloading large files in parts, in constant memory, and verifying them in both directions."""
 
 import hashlib
 from pathlib import Path
@@ -11,40 +11,40 @@ from trtcache.support.checksums import DamagedError, FileDigest
 from trtcache.support.hashing_writer import HashingWriter
 
 _PART_BYTES = 8 << 20
-_MAX_PARTS = 10_000  # S3's limit
+_MAX_PARTS = 10_000  # This is S3's limit.
 _PARTS_AT_ONCE = 4
 _READ_BYTES = 1 << 20
 _SMALL_BYTES = 1 << 20
 
 
 def upload(objects: Objects, name: str, path: Path, digest: FileDigest) -> None:
-    """For names that hold the digest, so an object that is there is not sent again. Raises DamagedError."""
+    """Upload a file unless the object exists, which is safe if `name` contains the digest. Raises DamagedError."""
     if (found := objects.head(name)) is None or found.size != digest.size:
         overwrite(objects, name, path, digest)
 
 
 def overwrite(objects: Objects, name: str, path: Path, digest: FileDigest) -> None:
-    """Raises DamagedError."""
+    """Upload a file. Raises DamagedError if it does not match its digest."""
     with path.open("rb") as file:
         source = _CheckedSource(file, path.name, digest)
         if digest.size <= _SMALL_BYTES:
             objects.put(name, source.read(_SMALL_BYTES + 1))
             return
-        with objects.asking():
+        with objects.translating_errors():
             objects.transfer_client.upload_fileobj(source, **objects.address(name), Config=_config(digest.size))
 
 
 def download(objects: Objects, name: str, path: Path, digest: FileDigest) -> bool:
-    """False if the object is not there, or twice comes with other bytes. Then `path` holds nothing of use."""
+    """Download and verify an object. Returns False if it is missing, or arrives with the wrong bytes twice."""
     for _ in range(2):
         if (found := objects.head(name)) is None or found.size != digest.size:
             return False
         with path.open("wb") as file:
-            writer = HashingWriter(file)  # it cannot seek, so boto3 hands it the parts in order
+            writer = HashingWriter(file)  # The writer cannot seek, so boto3 gives it the parts in order.
             if digest.size <= _SMALL_BYTES:
                 writer.write(objects.get(name) or b"")
             else:
-                with objects.asking(unless=(404,)):
+                with objects.translating_errors(unless=(404,)):
                     where = objects.address(name)
                     objects.transfer_client.download_fileobj(**where, Fileobj=writer, Config=_config(digest.size))
             writer.wait()
@@ -54,7 +54,7 @@ def download(objects: Objects, name: str, path: Path, digest: FileDigest) -> boo
 
 
 class _CheckedSource:
-    """Fails before it gives the last of wrong bytes, so that they never become an object."""
+    """A file that raises at its last read if its digest is wrong, so that the upload never completes."""
 
     def __init__(self, file: BinaryIO, name: str, digest: FileDigest) -> None:
         self._file, self._name, self._digest = file, name, digest

@@ -1,12 +1,12 @@
-"""When each item in the bucket was last used. S3 cannot touch an object, so an empty one under `uses/` tells it."""
+"""The last use of each item. S3 cannot update an object's time, so an empty use mark under `uses/` records it."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from trtcache.store.bucket.guards import Leases
+from trtcache.store.bucket.leases import Leases
 from trtcache.store.bucket.objects import Objects, sharded
 
-GRACE_SECONDS = 3600  # `prune` takes nothing that was written or used more lately
+GRACE_SECONDS = 3600  # `prune` removes nothing that was written or used more recently.
 
 _RENEW_SECONDS = GRACE_SECONDS / 6
 _FLUSH_SECONDS = 3
@@ -14,28 +14,28 @@ _BATCH = 100
 _THREADS = 8
 _MAX_REMEMBERED = 100_000
 
-_Item = tuple[str, str]  # kind and key
+_Item = tuple[str, str]  # These are the kind and the key.
 
 
 def use_name(kind: str, key: str) -> str:
     return sharded(f"uses/{kind}", key)
 
 
-class Uses:
-    def __init__(self, objects: Objects, guards: Leases) -> None:
+class UseMarks:
+    def __init__(self, objects: Objects, leases: Leases) -> None:
         self._objects = objects
-        self._guards = guards
+        self._leases = leases
         self._marked = _Recent()
         self._claimed = _Recent()
         self._noted: set[_Item] = set()
 
     def note(self, kind: str, key: str) -> None:
-        """Costs no request; `flush` writes it."""
+        """Remember a use, without a request. `flush` writes its mark."""
         if (kind, key) not in self._marked:
             self._noted.add((kind, key))
 
     def flush(self) -> None:
-        """Only for a short time and without waiting for guards, as the same thread must soon read the notes again."""
+        """Write the marks of recent uses. It stops after a few seconds, and the next call writes the rest."""
         deadline = time.monotonic() + _FLUSH_SECONDS
 
         def mark_in_time(item: _Item) -> None:
@@ -48,13 +48,13 @@ class Uses:
                 list(pool.map(mark_in_time, batch))
 
     def claim(self, kind: str, key: str) -> None:
-        """If the item is found in the bucket after this, it stays for most of the grace period at least.
+        """Mark an item as used now. If it is in the bucket afterwards, it stays for most of the grace period.
 
-        `prune` looks at the mark while it holds the key's guard. So it has either seen the mark, or finished by now.
+        `prune` reads the mark under the key's lease. So it will see the mark, or has finished when this returns.
         """
         if (item := (kind, key)) not in self._claimed:
             self._mark(item)
-            self._guards.wait_for(key)
+            self._leases.wait_for(key)
             self._claimed.add(item)
 
     def _mark(self, item: _Item) -> None:
@@ -64,7 +64,7 @@ class Uses:
 
 
 class _Recent:
-    """A set that forgets each item when its mark is due again."""
+    """A set that forgets each item when its mark needs renewing."""
 
     def __init__(self) -> None:
         self._times: dict[_Item, float] = {}

@@ -1,4 +1,4 @@
-"""Movable names for engines."""
+"""Setting, resolving and rolling back aliases."""
 
 import re
 from typing import Annotated
@@ -6,16 +6,20 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from trtcache.aliases import Alias, Aliases, Node
+from trtcache.aliases import Alias, Aliases, Node, alias_name
 from trtcache.errors import InvalidOptionsError
 from trtcache.record import Record
 from trtcache.section import Section
+from trtcache.store.operations.references import ExpectedState
 from trtcache_service.api.bodies import json_body
 from trtcache_service.api.dependencies import Service
+from trtcache_service.api.memory_route import MemoryFirstRoute, json_response, remember
 from trtcache_service.api.problems import documented
-from trtcache_service.engines.aliases import Expected
 
 router = APIRouter(prefix="/aliases", tags=["aliases"], responses=documented(422, 503))
+remembering = APIRouter(
+    prefix="/aliases", tags=["aliases"], responses=documented(422, 503), route_class=MemoryFirstRoute
+)
 
 
 class AliasRequest(Section):
@@ -25,19 +29,19 @@ class AliasRequest(Section):
 async def _expected(
     if_match: Annotated[str | None, Header(description="The ETag that was seen, or `*` for any.")] = None,
     if_none_match: Annotated[str | None, Header(description="`*`: only if there is no such alias.")] = None,
-) -> Expected:
+) -> ExpectedState:
     if if_none_match is not None:
         if if_none_match.strip() != "*" or if_match is not None:
             raise InvalidOptionsError("If-None-Match takes only *, and not together with If-Match.")
         return "absent"
     if if_match is None or if_match.strip() == "*":
         return (if_match and "present") or None
-    revision = re.fullmatch(r'(?:W/)?"?([0-9]{1,18})"?', if_match.strip())  # proxies weaken tags, shells eat quotes
+    revision = re.fullmatch(r'(?:W/)?"?([0-9]{1,18})"?', if_match.strip())  # Proxies add W/, and shells drop quotes.
     return int(revision[1]) if revision else -1
 
 
 _Name = Annotated[str, Path(description="NAME or NAME:TAG.", examples=["detector:prod"])]
-_Expected = Annotated[Expected, Depends(_expected)]
+_Expected = Annotated[ExpectedState, Depends(_expected)]
 _BODY = {"required": True, "content": {"application/json": {"schema": AliasRequest.model_json_schema()}}}
 
 
@@ -64,11 +68,15 @@ async def put_alias(request: Request, response: Response, service: Service, name
     return alias
 
 
-@router.get("/{name}", summary="The record of the engine that loads on a node", responses=documented(404))
-def resolve_alias(response: Response, service: Service, name: _Name, node: Annotated[Node, Query()]) -> Record:
+@remembering.get(
+    "/{name}", summary="The record of the engine that loads on a node", response_model=Record, responses=documented(404)
+)
+def resolve_alias(request: Request, service: Service, name: _Name, node: Annotated[Node, Query()]) -> Response:
     record, revision = service.aliases.resolve(name, node)
-    _tag(response, revision)
-    return record
+    _tag(response := json_response(record), revision)
+    if not record.lacks_table:
+        remember(request, response, record.key, alias=(alias_name(name), revision))
+    return response
 
 
 @router.get("/{name}/history", summary="An alias, with all its engines and revisions", responses=documented(404))

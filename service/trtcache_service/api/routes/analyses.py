@@ -1,5 +1,6 @@
 """Asking what TensorRT supports, and which plugins there are."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
@@ -7,11 +8,10 @@ from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
 from trtcache.parts import Analysis
-from trtcache_service.api.bodies import build_request
-from trtcache_service.api.dependencies import Service
+from trtcache_service.api.bodies import build_request, submit_when_read
+from trtcache_service.api.dependencies import Service, Waits
 from trtcache_service.api.openapi import BUILD_BODY
 from trtcache_service.api.problems import documented
-from trtcache_service.api.waiting import wait_for_end
 from trtcache_service.build.plugins.catalogue import PluginItem
 
 router = APIRouter(tags=["support"], responses=documented(422, 503))
@@ -30,15 +30,16 @@ class Plugins(BaseModel):
 async def post_analysis(
     request: Request,
     service: Service,
+    waits: Waits,
     wait: Annotated[float, Query(ge=0, le=3600, description="Seconds to wait, before a 503.")] = 3600,
 ) -> Analysis:
     """Takes the bodies of `POST /engines`. Of the options, `target`, `plugins` and `fold_constants` count."""
     async with build_request(request, service) as (wanted, uploads):
-        key = (await run_in_threadpool(service.analyses.submit, wanted, uploads)).record.key
-    await wait_for_end(request, service, service.analyses.record, key, wait)
+        key = (await submit_when_read(partial(service.analyses.submit, wanted, uploads))).record.key
+    await waits.for_end(request, service.analyses.record, key, wait)
     return await run_in_threadpool(service.analyses.result, key)
 
 
 @router.get("/plugins", summary="The plugins that a request may name")
 def list_plugins(service: Service) -> Plugins:
-    return Plugins(items=service.plugins.items(service.host.targets()[0].own()))
+    return Plugins(items=service.builders.plugins())

@@ -31,7 +31,7 @@ class Blob(BaseModel):
     openapi_extra={"requestBody": _BODY},
 )
 async def put_blob(request: Request, response: Response, service: Service, digest: _Digest) -> Blob:
-    blobs = service.store.blobs
+    blobs = service.store.uploads
 
     def keep() -> bool:
         if (actual := upload.finish()) != digest:
@@ -39,9 +39,7 @@ async def put_blob(request: Request, response: Response, service: Service, diges
                 f"The {upload.size} bytes that arrived are {actual}, not {digest}. Hash the file again, and send it "
                 "unchanged: curl -T FILE."
             )
-        blobs.prepare(upload)
-        with service.store.locks.space():
-            return blobs.keep(upload, hold=True) is not None
+        return blobs.put(upload)
 
     async with reserved_room(request, service) as room:
         upload = await run_in_threadpool(blobs.begin)
@@ -55,7 +53,7 @@ async def put_blob(request: Request, response: Response, service: Service, diges
 
 @router.head("/{digest}", summary="Whether the service has it", response_class=Response, responses=documented(404))
 def head_blob(service: Service, digest: _Digest) -> Response:
-    if (size := service.store.blobs.size(digest)) is None:
+    if (size := service.store.uploads.size(digest)) is None:
         raise NotFoundError(f"The service does not have {digest}. Upload it with PUT.")
-    service.store.blobs.touch(digest, hold=True)  # whoever asks is about to rely on it
+    service.store.uploads.touch(digest, hold=True)  # A client that asks is about to name the blob in a request.
     return Response(headers={"Content-Length": str(size)})

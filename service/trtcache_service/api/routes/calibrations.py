@@ -1,5 +1,6 @@
 """Making and fetching calibration tables."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
@@ -7,13 +8,12 @@ from starlette.concurrency import run_in_threadpool
 
 from trtcache.record import CalibrationRecord
 from trtcache_service import logs
-from trtcache_service.api.bodies import build_request
-from trtcache_service.api.dependencies import DryRun, Key, Service, Wait
+from trtcache_service.api.bodies import build_request, submit_when_read
+from trtcache_service.api.dependencies import DryRun, Key, Service, Wait, Waits
 from trtcache_service.api.openapi import BUILD_BODY
 from trtcache_service.api.problems import documented
-from trtcache_service.api.waiting import answer_post, wait_for_end
+from trtcache_service.engines.calibrations import TableForm, convert_table
 from trtcache_service.engines.histograms import Histograms, histograms
-from trtcache_service.engines.table_forms import TableForm, convert_table
 
 router = APIRouter(tags=["calibration"], responses=documented(404, 409, 422, 503))
 
@@ -44,30 +44,38 @@ def _table_response(text: bytes, form: TableForm, header: str | None) -> Respons
     openapi_extra={"requestBody": BUILD_BODY},
 )
 async def post_calibration(
-    request: Request, response: Response, service: Service, wait: Wait = 0, dry_run: DryRun = False
+    request: Request, response: Response, service: Service, waits: Waits, wait: Wait = 0, dry_run: DryRun = False
 ) -> CalibrationRecord:
     """Takes the bodies of `POST /engines`, and needs no profile. A later INT8 build reuses the table."""
     async with build_request(request, service) as (wanted, uploads):
-        ticket = await run_in_threadpool(service.calibrations.submit, wanted, uploads, dry_run=dry_run)
+        ticket = await submit_when_read(partial(service.calibrations.submit, wanted, uploads, dry_run=dry_run))
     logs.context.get({})["key"] = ticket.record.key
     response.headers["Location"] = f"/calibrations/{ticket.record.key}"
     if dry_run:
         return ticket.answer()
-    return await answer_post(request, response, service, service.calibrations.record, ticket, wait)
+    return await waits.answer_post(request, response, service.calibrations.record, ticket, wait)
 
 
 @router.get("/calibrations/{key}", summary="A table, by its own key", **_TABLE_ROUTE)
 async def get_table(
-    request: Request, service: Service, key: Key, wait: Wait = 0, format: _Form = "tensorrt", header: _Header = None
+    request: Request,
+    service: Service,
+    waits: Waits,
+    key: Key,
+    wait: Wait = 0,
+    format: _Form = "tensorrt",
+    header: _Header = None,
 ) -> Response:
     """A calibration that failed answers with its problem."""
-    await wait_for_end(request, service, service.calibrations.record, key, wait)
+    await waits.for_end(request, service.calibrations.record, key, wait)
     return await run_in_threadpool(lambda: _table_response(service.calibrations.table(key), format, header))
 
 
 @router.get("/calibrations/{key}/record", summary="A table's record, also of a failed calibration")
-async def get_table_record(request: Request, service: Service, key: Key, wait: Wait = 0) -> CalibrationRecord:
-    return await wait_for_end(request, service, service.calibrations.record, key, wait)
+async def get_table_record(
+    request: Request, service: Service, waits: Waits, key: Key, wait: Wait = 0
+) -> CalibrationRecord:
+    return await waits.for_end(request, service.calibrations.record, key, wait)
 
 
 @router.delete("/calibrations/{key}", summary="Cancel a calibration, or forget a failed one", status_code=204)
@@ -77,7 +85,7 @@ def cancel_calibration(service: Service, key: Key) -> None:
 
 @router.get("/engines/{key}/calibration", summary="An INT8 engine's table", **_TABLE_ROUTE)
 def get_engine_table(service: Service, key: Key, format: _Form = "tensorrt", header: _Header = None) -> Response:
-    """It is there from before TensorRT starts, and after a failed build too."""
+    """The table is stored before TensorRT starts, so a failed build has one too."""
     return _table_response(service.files.table(key), format, header)
 
 

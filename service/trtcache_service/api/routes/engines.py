@@ -1,36 +1,38 @@
 """Building, finding, listing and removing engines."""
 
-import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 from starlette.concurrency import run_in_threadpool
 
 from trtcache.errors import TrtcacheError
 from trtcache.explain import Diff
+from trtcache.links import engine_link
 from trtcache.precisions import EnginePrecision
 from trtcache.record import Page, Record, Status
 from trtcache.section import AnyCase
-from trtcache.store.layout import checked_key
-from trtcache.store.listing import Filter
+from trtcache.store.index.listing import Filter
+from trtcache.store.names import checked_key
 from trtcache_service import logs
-from trtcache_service.api.bodies import build_request
-from trtcache_service.api.dependencies import DryRun, Key, Service, Wait
+from trtcache_service.api.bodies import build_request, submit_when_read
+from trtcache_service.api.dependencies import DryRun, Key, Service, Wait, Waits
+from trtcache_service.api.memory_route import MemoryFirstRoute, json_response, remember
 from trtcache_service.api.openapi import BUILD_BODY
 from trtcache_service.api.problems import documented
-from trtcache_service.api.replay import offer
-from trtcache_service.api.waiting import answer_post, server_sent_events, wait_for_end
 from trtcache_service.engines.ticket import Ticket
 
 router = APIRouter(prefix="/engines", tags=["engines"], responses=documented(422, 503))
+remembering = APIRouter(
+    prefix="/engines", tags=["engines"], responses=documented(422, 503), route_class=MemoryFirstRoute
+)
 
-_EVENT = {"type": "object", "properties": {"event": {"type": "string"}, "data": {"type": "string"}}}
 
-
-@router.post(
+@remembering.post(
     "",
+    response_model=Record,
     summary="Find or build an engine",
     response_description="It was built already, or this is a dry run.",
     responses={
@@ -41,41 +43,29 @@ _EVENT = {"type": "object", "properties": {"event": {"type": "string"}, "data": 
     openapi_extra={"requestBody": BUILD_BODY},
 )
 async def post_engine(
-    request: Request,
-    response: Response,
-    service: Service,
-    wait: Wait = 0,
-    dry_run: DryRun = False,
-) -> Record:
-    """Equal requests share one build. A build that fails within the wait answers with its problem."""
+    request: Request, response: Response, service: Service, waits: Waits, wait: Wait = 0, dry_run: DryRun = False
+) -> Record | Response:
+    """Equal requests share one build. If the build fails within the wait, the answer is its error."""
 
-    def submit() -> Ticket[Record]:
-        started = time.time_ns()
-        ticket = service.admission.submit(wanted, uploads, dry_run=dry_run)
-        if (
-            (hit := ticket.record).cached
-            and hit.engine
-            and hit.engine.kept
-            and not (dry_run or uploads or hit.lacks_table)
-        ):
-            offer(
-                request,
-                hit.key,
-                service.watch(hit.key, started),
-                on_use=lambda: service.admission.count(hit),
-                is_still_right=lambda: service.admission.submit(wanted, {}, dry_run=True) == ticket,
-            )
-        return ticket
+    def submit(*, blocking: bool) -> Ticket[Record] | Response:
+        ticket = service.admission.submit(wanted, uploads, dry_run=dry_run, blocking=blocking)
+        logs.context.get({})["key"] = (record := ticket.record).key
+        if dry_run or not record.cached or record.lacks_table:
+            return ticket
+        hit = json_response(ticket.answer(), {"Location": engine_link(record.key)})
+        if not uploads:
+            remember(request, hit, record.key, saved_seconds=record.build_seconds or 0)
+        return hit
 
     async with build_request(request, service) as (wanted, uploads):
-        ticket = await run_in_threadpool(submit)
-    logs.context.get({})["key"] = ticket.record.key
-    response.headers["Location"] = f"/engines/{ticket.record.key}"
+        if isinstance(ticket := await submit_when_read(submit), Response):
+            return ticket
+    response.headers["Location"] = engine_link(ticket.record.key)
     if ticket.table_job and wait:
-        with suppress(TrtcacheError):  # the hit stands, and its record says if the table is still missing
-            await wait_for_end(request, service, service.calibrations.record, ticket.table_job, wait)
+        with suppress(TrtcacheError):  # The hit is valid either way, and its record says if the table is missing.
+            await waits.for_end(request, service.calibrations.record, ticket.table_job, wait)
             ticket = await run_in_threadpool(service.admission.submit, wanted, {}, dry_run=True)
-    return ticket.answer() if dry_run else await answer_post(request, response, service, service.record, ticket, wait)
+    return ticket.answer() if dry_run else await waits.answer_post(request, response, service.record, ticket, wait)
 
 
 @router.get("", summary="List engines and jobs, newest first")
@@ -88,17 +78,22 @@ def list_engines(
         list[str] | None, Query(max_length=16, description="A backend, version, platform, GPU or compute capability.")
     ] = None,
     label: Annotated[list[str] | None, Query(max_length=16, description="`name` or `name=value`.")] = None,
-    sha256: Annotated[str | None, Query(description="Of the engine's bytes.")] = None,
+    sha256: Annotated[str | None, Query(description="The SHA-256 of the engine's file.")] = None,
     q: Annotated[str | None, Query(max_length=1200, description="A piece of a key, graph hash or label.")] = None,
     cursor: Annotated[str | None, Query(description="The `next` of the page before.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Page:
-    return service.list(Filter(status, graph_hash, precision, target or [], label or [], sha256, q), cursor, limit)
+    return service.page(Filter(status, graph_hash, precision, target or [], label or [], sha256, q), cursor, limit)
 
 
-@router.get("/{key}", summary="The record, also of a failed build", responses=documented(404))
-async def get_engine(request: Request, service: Service, key: Key, wait: Wait = 0) -> Record:
-    return await wait_for_end(request, service, service.record, key, wait)
+@remembering.get(
+    "/{key}", summary="The record, also of a failed build", response_model=Record, responses=documented(404)
+)
+async def get_engine(request: Request, service: Service, waits: Waits, key: Key, wait: Wait = 0) -> Response:
+    response = json_response(record := await waits.for_end(request, service.record, key, wait))
+    if record.status == "ready" and not record.lacks_table:
+        await run_in_threadpool(remember, request, response, key)
+    return response
 
 
 @router.delete("/{key}", summary="Cancel a build, or remove an engine", status_code=204, responses=documented(404, 409))
@@ -130,15 +125,19 @@ def delete_pin(service: Service, key: Key) -> None:
     service.unpin(key)
 
 
+def _existing_key(service: Service, key: Key) -> str:
+    """Look the key up before the stream starts, while an unknown one can still be answered with 404."""
+    return service.record(key).key
+
+
 @router.get(
     "/{key}/events",
     summary="Progress, as server-sent events",
-    response_class=StreamingResponse,
-    responses={200: {"content": {"text/event-stream": {"schema": _EVENT}}}, **documented(404)},
+    response_class=EventSourceResponse,
+    responses=documented(404),
 )
-async def get_events(service: Service, key: Key) -> Response:
-    """`progress` events hold a Progress. The others are named after a status and hold the Record."""
-    await run_in_threadpool(service.record, key)
-    events = server_sent_events(service, key)
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events, media_type="text/event-stream", headers=headers)
+async def get_events(waits: Waits, key: Annotated[str, Depends(_existing_key)]) -> AsyncIterator[ServerSentEvent]:
+    """A `progress` event holds a Progress. Every other event is named after a status, and holds the Record."""
+    async with aclosing(waits.events(key)) as events:
+        async for event in events:
+            yield event

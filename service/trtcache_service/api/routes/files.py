@@ -1,20 +1,23 @@
-"""Downloading what belongs to an engine."""
+"""Downloading an engine, and the files that belong to it."""
 
-import time
 from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from trtcache.store.layout import engine_name
+from trtcache.store.names import engine_name
 from trtcache_service.api.dependencies import Key, Service
 from trtcache_service.api.downloads import BYTES, answer_without_bytes, download
+from trtcache_service.api.memory_route import MemoryFirstRoute, remember
 from trtcache_service.api.openapi import INFO_SCHEMA
 from trtcache_service.api.problems import documented
-from trtcache_service.api.replay import offer
+from trtcache_service.engines.answers import MAX_BODY_BYTES
 
 router = APIRouter(prefix="/engines/{key}", tags=["files"], responses=documented(404, 409, 422, 503))
+remembering = APIRouter(
+    prefix="/engines/{key}", tags=["files"], responses=documented(404, 409, 422, 503), route_class=MemoryFirstRoute
+)
 
 _BYTES_CONTENT = {"content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}
 _BLOB_ROUTE: dict[str, Any] = {
@@ -47,23 +50,23 @@ def get_blob(
         name = engine_name(key)
         # A page's script may not read what another origin answers.
         may_redirect = redirect and service.settings.signed_urls and "referer" not in request.headers
-        sign = partial(store.signed_url, key, name, digest) if may_redirect else lambda: None
+        sign = partial(store.entries.signed_url, key, name, digest) if may_redirect else lambda: None
         if response := answer_without_bytes(request, name, digest, cache_control, sign):
             return response
     opened = service.files.engine(key, wanted)
     return download(request, opened, BYTES, cache_control, lambda size: store.usage.count("bytes_sent", size))
 
 
-@router.get(
+@remembering.get(
     "/info",
     summary="The fused layers, in the inspector's shape",
     response_class=Response,
     responses={200: {"content": {"application/json": {"schema": INFO_SCHEMA}}}},
 )
 def get_info(request: Request, service: Service, key: Key) -> Response:
-    started = time.time_ns()
-    response = download(request, service.files.info(key), "application/json")
-    offer(request, key, service.watch(key, started), lambda: None)
+    response = download(request, opened := service.files.info(key), "application/json")
+    if opened.status.st_size <= MAX_BODY_BYTES:  # A larger file is streamed.
+        remember(request, response, key, [opened.name])
     return response
 
 

@@ -10,7 +10,6 @@ from trtcache.target import AvailableTarget
 from trtcache_service.api.dependencies import Service
 from trtcache_service.api.metrics import MEDIA_TYPE
 from trtcache_service.api.problems import documented
-from trtcache_service.engines.stats import cache_stats
 
 router = APIRouter(tags=["service"])
 
@@ -25,13 +24,12 @@ class Health(BaseModel):
 
 @router.get("/targets", summary="What can be built here", responses=documented(503))
 def get_targets(service: Service) -> Targets:
-    return Targets(items=service.host.targets())
+    return Targets(items=service.builders.targets())
 
 
 @router.get("/stats", summary="Use, hits and time saved", responses=documented(503))
 def get_stats(service: Service) -> Stats:
-    service.runner.refresh()
-    return cache_stats(service.store)
+    return service.stats()
 
 
 @router.get(
@@ -41,7 +39,7 @@ def get_stats(service: Service) -> Stats:
     responses={200: {"content": {"text/plain": {}}}, **documented(503)},
 )
 def get_metrics(request: Request, service: Service) -> Response:
-    text = request.app.state.metrics.render(get_stats(service), service.host.workers())
+    text = request.app.state.metrics.render(get_stats(service), service.builders.workers())
     return Response(text, media_type=MEDIA_TYPE)
 
 

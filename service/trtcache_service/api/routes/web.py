@@ -1,4 +1,4 @@
-"""The web page and its files. They tell nothing of the cache, so they need no token."""
+"""The web page and its files. They reveal nothing about the cache, so they need no token."""
 
 import hashlib
 from functools import cache
@@ -11,7 +11,7 @@ from trtcache.errors import NotFoundError
 router = APIRouter(include_in_schema=False)
 
 _FOLDER = Path(__file__).parents[2] / "web"
-# Not `mimetypes`, which follows the machine's settings: a browser refuses a module of the wrong type.
+# `mimetypes` follows the machine's settings, and a browser refuses a module that has the wrong type.
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
@@ -22,14 +22,14 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # with no policy allowed, the browser refuses to parse any string as markup
+    "require-trusted-types-for 'script'",  # With no policy allowed, no string can be parsed as markup.
     "trusted-types 'none'",
 )
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-cache",  # so that an upgrade never mixes old modules with new ones
+    "Cache-Control": "no-cache",  # An upgrade must never mix old modules with new ones.
 }
 
 
@@ -40,14 +40,14 @@ def get_page(request: Request) -> Response:
 
 @router.api_route("/web/{name:path}", methods=["GET", "HEAD"])
 def get_page_file(request: Request, name: str) -> Response:
-    if name not in _files() or name == "index.html":  # its relative URLs hold only at the root
+    if name not in _files() or name == "index.html":  # The page's relative URLs work only at the root.
         raise NotFoundError(f"The web page has no file {name!r:.100}. The page itself is at /.")
     return _respond(request, name)
 
 
 @cache
 def _files() -> dict[str, bytes]:
-    """A caller's name is only ever looked up here, and never becomes a path."""
+    """All files of the page, by name. A name from a request is only looked up here, and never becomes a path."""
     paths = (path for path in _FOLDER.rglob("*") if path.suffix in _MEDIA_TYPES)
     return {path.relative_to(_FOLDER).as_posix(): path.read_bytes() for path in paths}
 

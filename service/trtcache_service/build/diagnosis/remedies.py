@@ -91,7 +91,7 @@ class Remedies:
         for words, model, precision, keep_float in self._precision_changes(culprits):
             with tempfile.TemporaryDirectory(dir=context.scratch) as scratch:
                 if precision:
-                    root = context.store.layout.root
+                    root = context.store.root
                     result = cast(
                         model, precision, ranges=None, keep_float=keep_float, weights_dir=root, scratch=Path(scratch)
                     )

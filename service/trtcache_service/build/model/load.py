@@ -13,7 +13,7 @@ from trtcache.graph.skeleton import MODEL_FILE
 from trtcache.graph.summarise import summarise
 from trtcache.graph.summary import ModelSummary, Selection
 from trtcache.request import BuildRequest
-from trtcache.store.jobs import Job
+from trtcache.store.job import Job
 from trtcache.store.store import Store
 from trtcache_calibration.lowering.selection import match_table, select_nodes
 from trtcache_calibration.tables.formats import MAX_TABLE_BYTES, read_table
@@ -33,14 +33,14 @@ class LoadedModel:
 def load_job(store: Store, job: Job) -> LoadedModel:
     digests = job.request.digests()
     try:
-        store.blobs.verify([job.request.calibration_table] if job.request.calibration_table else [])
-        loaded = load_model(job.request, store.blobs.paths(digests, {}), store.layout.root)
+        store.uploads.verify([job.request.calibration_table] if job.request.calibration_table else [])
+        loaded = load_model(job.request, store.uploads.paths(digests), store.root)
     except TrtcacheError:  # The model passed these checks before, so a stored file may be damaged.
-        store.blobs.verify(digests)
+        store.uploads.verify(digests)
         raise
     found, accepted = loaded.summary, job.spec
     if any(getattr(found, name) != getattr(accepted, name) for name in ("graph_hash", "tensor_names", "node_names")):
-        store.blobs.verify(digests)
+        store.uploads.verify(digests)
     # TensorRT takes an input with no shape for a scalar. Its profile says what it is.
     for value in loaded.model.graph.inputs:
         if value.shape is None and job.spec.profiles:
@@ -50,8 +50,8 @@ def load_job(store: Store, job: Job) -> LoadedModel:
 
 def check_strictly(store: Store, request: BuildRequest) -> None:
     """Run the checks that `partition` had relaxed, for a model that will be built whole after all."""
-    files = {name: store.layout.blob(digest) for name, digest in request.external_data.items()}
-    summarise(Model(store.layout.blob(request.model)), files)
+    files = {name: store.uploads.path(digest) for name, digest in request.external_data.items()}
+    summarise(Model(store.uploads.path(request.model)), files)
 
 
 def load_model(

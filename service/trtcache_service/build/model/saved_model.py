@@ -12,7 +12,7 @@ from trtcache.errors import ExternalDataMissingError
 from trtcache.graph.skeleton import set_external_data
 from trtcache.graph.weights import byte_size, external_span
 from trtcache.graph.wire import DELIMITED, encode_varint
-from trtcache.store.models import DATA_NAME, MODEL_NAME
+from trtcache.store.names import DATA_NAME, MODEL_NAME
 
 MAX_MODEL_BYTES = 2**31 - 2**20  # protobuf reads no more than 2 GiB
 

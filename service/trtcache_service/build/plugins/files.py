@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from trtcache.errors import PluginError, listed
-from trtcache.support.file_state import State, state_of
+from trtcache.support.file_state import FileState, state_of
 from trtcache_service.build.plugins.elf import Library, parse_library
 
 # How a plugin registers with TensorRT: "dynamic" exports getCreators, "static" uses REGISTER_TENSORRT_PLUGIN, and
@@ -65,7 +65,7 @@ class PluginDirectory:
     def __init__(self, folder: Path | None) -> None:
         # The path must be absolute, because dlopen searches its library path for a bare file name.
         self._folder = folder and folder.absolute()
-        self._known: dict[str, tuple[State, PluginFile]] = {}
+        self._known: dict[str, tuple[FileState, PluginFile]] = {}
 
     @property
     def folder(self) -> Path:

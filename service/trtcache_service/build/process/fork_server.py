@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from trtcache.errors import UnavailableError
-from trtcache.support.background import give_way
+from trtcache.support.background import lower_priority
 from trtcache_service.build.process.environment import build_environment
 
 _MAIN_MODULE = "trtcache_service.jobs.local.fork_server_main"  # it does the imports, and then calls `serve`
@@ -182,7 +182,7 @@ def _run_child(connection_descriptor: int, lifeline: int, client: int) -> NoRetu
         _requests = socket.socket(fileno=client)
         _die_when_closed(lifeline)
         # When the CPU or memory is short, a build suffers before the server does.
-        give_way(os.getpid())
+        lower_priority(os.getpid())
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
         connection = Connection(connection_descriptor)

@@ -9,7 +9,7 @@ from pathlib import Path
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, TrtcacheError, UnavailableError
 from trtcache.keys.specs import BuildSpec, DataSpec
 from trtcache.record import Progress
-from trtcache.store.jobs import Job
+from trtcache.store.job import Job
 from trtcache.store.store import Store
 from trtcache.target import AvailableTarget, choose
 from trtcache_calibration.data.datasets import Dataset
@@ -57,13 +57,13 @@ class BuildContext:
     @cached_property
     def backend(self) -> Backend:
         choice = choose(self.targets, self.job.request.options.target, self.job.spec.number_types or ())
-        return Backend(choice, self.store.layout, self.log)
+        return Backend(choice, self.store, self.log)
 
     @cached_property
     def trials(self) -> Trials:
         """The first use waits for a GPU, because classic TensorRT parses only with one."""
         gpu = self.backend.device.gpu if self.backend.device else None
-        setup = TrialSetup(self.backend.choice.target, self.store.layout.root, gpu, self.plugins)
+        setup = TrialSetup(self.backend.choice.target, self.store.root, gpu, self.plugins)
         return Trials(setup, self._settings.build_memory)
 
     @contextmanager
@@ -91,12 +91,12 @@ class BuildContext:
     def fold(self) -> None:
         if self.job.spec.folds:
             self.log.report(Progress(step="fold"))
-            model = fold_constants(self.loaded.model, self.store.layout.root, self.new_scratch("folded"))
+            model = fold_constants(self.loaded.model, self.store.root, self.new_scratch("folded"))
             self.loaded = replace(self.loaded, model=model)
 
     def dataset(self, feed: DataSpec) -> Dataset:
-        self.store.blobs.verify([feed.data])
-        return open_feed(self.store.layout.blob(feed.data), feed, self.loaded.request, self.loaded.summary)
+        self.store.uploads.verify([feed.data])
+        return open_feed(self.store.uploads.path(feed.data), feed, self.loaded.request, self.loaded.summary)
 
     def new_scratch(self, name: str) -> Path:
         (path := self.scratch / name).mkdir(exist_ok=True)

@@ -8,11 +8,11 @@ from trtcache.keys.resolve import resolve_analysis
 from trtcache.precisions import PRECISIONS, RequestedPrecision
 from trtcache.record import Progress
 from trtcache.request import BuildRequest
-from trtcache.store.layout import part_name
-from trtcache.store.manifest import StoredPart
+from trtcache.store.job import AlreadyStored, PartitionResult
+from trtcache.store.manifests import StoredPart
+from trtcache.store.names import part_name
 from trtcache.support.checksums import FileDigest
 from trtcache.target import options_selecting
-from trtcache_service.build.outcome import AlreadyStored, PartitionResult
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.build_check import CheckOptions
 from trtcache_service.build.partition.part_requests import PartRequest, UnsplitModel, part_requests
@@ -34,7 +34,7 @@ def make_analysis(context: BuildContext) -> AlreadyStored:
         analysis = analysis_of(
             SupportChecker(trials, context.loaded.model, CheckOptions(trials.setup.target, context.scratch))
         )
-    store.statistics.put(context.job.spec.key, analysis.model_dump_json().encode())
+    store.statistics.put(context.job.key, analysis.model_dump_json().encode())
     return AlreadyStored()
 
 
@@ -64,7 +64,7 @@ def cut_into_parts(context: BuildContext, started: float, *, has_failed: bool = 
 
     A model that parses is taken to be supported, unless a build of it `has_failed`.
     """
-    spec, loaded, root = context.job.spec, context.loaded, context.store.layout.root
+    spec, loaded, root = context.job.spec, context.loaded, context.store.root
     assert spec.min_part_nodes is not None
     with context.using_trials() as trials:
         context.log.report(Progress(step="analyse"))

@@ -6,7 +6,7 @@ from trtcache.keys.specs import NATIVE, SCALES_FROM_MODEL, CalibrationSpec, Lowe
 from trtcache.options import AccuracyOptions
 from trtcache.precisions import PRECISIONS
 from trtcache.record import CalibrationUse, Progress
-from trtcache.store.tables import Table
+from trtcache.store.manifests import Table
 from trtcache_calibration.calibrate.collect import collect
 from trtcache_calibration.calibrate.statistics import Statistics
 from trtcache_calibration.cast.convert import require_own_precision
@@ -31,12 +31,7 @@ class PrecisionSteps:
     def publish_table(self, spec: CalibrationSpec) -> CalibrationUse:
         """Make and store the calibration table, unless it is stored already."""
         self._report("calibrate", 0)
-        # Builds that differ only in method, profiles or target wait here for one run of the model.
-        with self._store.locks.calibrating(spec.statistics.key if spec.statistics else spec.key):
-            table = self._store.tables.get(spec.key)
-            was_cached = table is not None
-            if table is None:
-                table = self._store.tables.publish(spec, *self._make_table(spec))
+        table, was_cached = self._store.tables.get_or_make(spec, lambda: self._make_table(spec))
         self._table = table
         self._log.write("info", f"{'Reused' if was_cached else 'Published'} the calibration table {spec.key}.")
         match = self._context.loaded.selection.table
@@ -76,7 +71,7 @@ class PrecisionSteps:
             check=self._context.dataset(spec.check) if spec.check else None,
             limits=spec.limits,
             data_name=spec.check.role if spec.check else "calibration_data",
-            weights_dir=self._store.layout.root,
+            weights_dir=self._store.root,
             scratch=scratch,
             on_progress=self._report,
         )
@@ -109,7 +104,7 @@ class PrecisionSteps:
             return Statistics.from_bytes(stored)
         statistics = collect(
             self._context.loaded.model,
-            self._store.layout.root,
+            self._store.root,
             self._context.dataset(spec.feed),
             lambda fraction: self._report("calibrate", fraction),
             histograms=histograms,

@@ -56,7 +56,7 @@ class Builder:
             self._parser.set_flag(trt.OnnxParserFlag.ADJUST_FOR_DLA)
 
     def parse(self, model: ir.Model) -> None:
-        if not self._parser.parse(*parser_arguments(model, self._backend.layout.root)):
+        if not self._parser.parse(*parser_arguments(model, self._backend.store.root)):
             raise failures.parse_failure(self._parser, self._plugin_names())
 
     def set_layouts(self, inputs: Mapping[int, str], outputs: Mapping[int, str]) -> None:

@@ -40,7 +40,7 @@ class LoadedEngine:
         if options.strip_weights:
             refitter = trt.Refitter(engine, backend.logger)
             source = trt.OnnxParserRefitter(refitter, backend.logger)
-            is_read = source.refit_from_bytes(*parser_arguments(model, backend.layout.root))
+            is_read = source.refit_from_bytes(*parser_arguments(model, backend.store.root))
             self._expect(is_read and refitter.refit_cuda_engine(), "cannot be refitted with its own weights")
         self.warnings: list[str] = []
         if options.weight_streaming and engine.streamable_weights_size:  # it may not fit the GPU otherwise

@@ -1,12 +1,19 @@
 """Carrying the timings of tactics from one build to the next."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from trtcache.capabilities import Feature
-from trtcache.store.timing import TimingCache
+from trtcache.capabilities import Feature, Gpu
+from trtcache.support.checksums import canonical_json
+from trtcache.target import Target
 from trtcache_service.build.tensorrt.backend import Backend
+
+
+def timing_key(target: Target, gpu: Gpu) -> str:
+    """With hardware compatibility the target names no GPU, but timings hold only for the GPU that measured them."""
+    return hashlib.sha256(canonical_json([target.model_dump(), gpu.name, gpu.sm_count])).hexdigest()
 
 
 @contextmanager
@@ -15,8 +22,8 @@ def shared_timings(backend: Backend, config: Any) -> Iterator[None]:
     if not backend.has(Feature.TIMING_CACHE) or backend.device is None:
         yield
         return
-    stored = TimingCache(backend.layout, backend.choice.target, backend.device.gpu)
-    earlier = stored.read()
+    key = timing_key(backend.choice.target, backend.device.gpu)
+    earlier = backend.store.timing.get(key) or b""
     cache = config.create_timing_cache(earlier)  # it must outlive the build
     if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
         backend.log.write("info", f"Starting from a timing cache of {len(earlier):,} bytes.")
@@ -34,6 +41,6 @@ def shared_timings(backend: Backend, config: Any) -> Iterator[None]:
         return bytes(cache.serialize())
 
     try:
-        stored.update(merge)
+        backend.store.timing.update(key, merge)
     except OSError as error:  # The build must not fail over its timing cache.
         backend.log.write("warning", f"The timing cache could not be stored: {error}")

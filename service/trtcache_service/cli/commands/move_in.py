@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typer import Exit
 
 from trtcache.cli.output import reported_failures
-from trtcache.errors import InvalidOptionsError, NotFoundError
+from trtcache.errors import InvalidOptionsError
 from trtcache_service.cli.flags import common
 
 
@@ -22,20 +22,14 @@ def move_in(
 
     The directory then serves as the bucket's local cache. The exit status is 1 if anything was left out.
     """
-    from trtcache.store.layout import Layout
-    from trtcache.store.opening import require_boto3
+    from trtcache.store.store import move_into_bucket
     from trtcache_service.settings import Settings
 
     with reported_failures(as_json=as_json):
         settings = Settings.from_flags(cache_dir=cache_dir, index_dir=index_dir, bucket=bucket)
         if settings.bucket is None:
             raise InvalidOptionsError("No bucket is named. Give --bucket s3://NAME/PREFIX, or set TRTCACHE_BUCKET.")
-        if not Layout(settings.cache_dir).root.is_dir():
-            raise NotFoundError(f"There is no cache directory {str(settings.cache_dir)!r}. Check --cache-dir.")
-        require_boto3()
-        from trtcache.store.bucket import moving
-
-        results = list(moving.move_in(settings.cache_dir, settings.index_dir, settings.bucket))
+        results = list(move_into_bucket(settings.cache_dir, settings.index_dir, settings.bucket))
     moved, left_out = Counter(it.kind for it in results if not it.fault), [it for it in results if it.fault]
     if as_json:
         print(json.dumps({"moved": moved, "left_out": list(map(asdict, left_out))}, indent=2))

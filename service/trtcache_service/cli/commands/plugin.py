@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +11,7 @@ import typer
 from trtcache.cli.output import reported_failures
 from trtcache.client.files import check_output, write_output
 from trtcache.errors import InvalidOptionsError, PluginError, listed
+from trtcache.support.temporary import temporary_folder
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Compile and check plugins for custom operators.")
 
@@ -69,7 +69,7 @@ def build(
     from trtcache_service.build.plugins.compiling import Toolchain, compile_plugin
     from trtcache_service.build.plugins.probe import probe
 
-    with reported_failures(), tempfile.TemporaryDirectory(prefix="trtcache-") as folder:
+    with reported_failures(), temporary_folder() as folder:
         output = output or Path(f"lib{sources[0].stem}.so")
         check_output(output, [source for source in sources if source.exists()])
         tools = Toolchain(

@@ -25,6 +25,10 @@ def serve(
     max_size: common.MaxSize = None,
     max_upload: Annotated[str | None, Option(help="Size limit of a request body. Default: 64GB.")] = None,
     max_builds: Annotated[int | None, Option(help="Builds that each process runs at once. Default: 2.")] = None,
+    max_total_builds: Annotated[
+        int | None,
+        Option(help="Builds that all --workers together run at once. Default: no limit beyond --max-builds."),
+    ] = None,
     max_queue: Annotated[int | None, Option(help="Limit on queued and running jobs. Default: 256.")] = None,
     build_timeout: common.BuildTimeout = None,
     build_memory: common.BuildMemory = None,
@@ -52,12 +56,12 @@ def serve(
 ) -> None:
     """Run the HTTP service."""
     import logging.config
-    import tempfile
 
     import uvicorn
 
-    from trtcache.store.opening import open_store
     from trtcache.store.outage import retry_while_down
+    from trtcache.store.store import Store
+    from trtcache.support.temporary import temporary_folder
     from trtcache_service import logs
     from trtcache_service.settings import Settings
     from trtcache_service.tokens import read_grants
@@ -72,6 +76,7 @@ def serve(
             max_size=max_size,
             max_upload=max_upload,
             max_builds=max_builds,
+            max_total_builds=max_total_builds,
             max_queue=max_queue,
             build_timeout=build_timeout,
             build_memory=build_memory,
@@ -94,7 +99,7 @@ def serve(
             require_loopback(host)
         logging.config.dictConfig(logs.CONFIGURATION)
         logging.captureWarnings(True)
-        store = open_store(settings.cache_dir, settings.index_dir, bucket=settings.bucket)
+        store = Store(settings.cache_dir, settings.index_dir, bucket=settings.bucket)
         retry_while_down(
             store.open, lambda: settings.temporal is not None
         )  # The machines of a farm may start in any order.
@@ -105,7 +110,7 @@ def serve(
     with ExitStack() as stack:
         os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
         if workers > 1:
-            counters = stack.enter_context(tempfile.TemporaryDirectory(prefix="trtcache-metrics-"))
+            counters = str(stack.enter_context(temporary_folder()))
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = counters
         uvicorn.run(
             "trtcache_service.api.app:create_app",

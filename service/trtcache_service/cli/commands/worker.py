@@ -76,7 +76,7 @@ def worker(
         settings.check_farm()
 
         from trtcache_service.api.worker_app import create_worker_app
-        from trtcache_service.engines.farm_worker import WorkerService
+        from trtcache_service.engines.worker_service import WorkerService
 
         logging.config.dictConfig(logs.CONFIGURATION)
         logging.captureWarnings(True)
@@ -93,7 +93,7 @@ def worker(
                 if number == signal.SIGTERM:
                     running.grace = settings.drain_timeout
                 else:
-                    running.station.break_off()
+                    running.farm_worker.abort()
                 server.should_exit = True
 
             signal.signal(signal.SIGTERM, end)

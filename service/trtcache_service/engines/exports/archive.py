@@ -9,9 +9,10 @@ from pathlib import PurePosixPath
 from typing import Literal, Self
 
 from trtcache.errors import InvalidOptionsError, UnavailableError
+from trtcache.store.names import unknown_key
 from trtcache.store.store import Store
 from trtcache_service.engines.exports.engine_description import EngineDescription
-from trtcache_service.engines.files import Files, OpenFile, unknown_key
+from trtcache_service.engines.files import Files, OpenFile
 
 ExportFormat = Literal["triton", "ort"]
 
@@ -22,7 +23,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Export:
-    """A tar of small files and then the engine. The taker closes it."""
+    """A tar that holds some small files and then the engine. The caller closes it."""
 
     def __init__(self, name: str, files: Mapping[str, bytes], engine_path: str, engine: OpenFile, mtime: int) -> None:
         self.name = name
@@ -66,7 +67,7 @@ class Exports:
         self._files = files
 
     def open(self, key: str, form: str, name: str | None = None, *, batching: bool = True) -> Export:
-        """Every refusal comes from here, before a byte is read. `batching` is Triton's."""
+        """Prepare an export. Any refusal is raised here, before a byte is sent. `batching` applies to Triton."""
         name = DEFAULT_NAME if name is None else name
         if (form := form.strip().lower()) not in ("triton", "ort"):
             raise InvalidOptionsError(f"There is no export format {form!r:.80}. Give triton or ort.")
@@ -103,7 +104,7 @@ class Exports:
 
 
 def _header(path: str, size: int | None, mtime: int) -> bytes:
-    """With no size, that of a folder. The PAX form has room for long names and for files over 8 GiB."""
+    """The tar header of a file or, with no size, of a folder. The PAX format allows long names and files over 8 GiB."""
     member = tarfile.TarInfo(path)
     member.mtime = mtime
     member.type, member.mode, member.size = (

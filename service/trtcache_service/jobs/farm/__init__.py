@@ -1,1 +1,1 @@
-"""Jobs run by many machines, through Temporal. Imported only where TRTCACHE_TEMPORAL is set."""
+"""Running jobs on many machines, through Temporal. This package is imported only if TRTCACHE_TEMPORAL is set."""

@@ -1,4 +1,4 @@
-"""One worker's attempt at a job. It hands the job to this machine's own runner, and tells the farm how that goes."""
+"""One worker's attempt at a farm job. It gives the job to this machine's local runner, and reports its progress."""
 
 import logging
 import threading
@@ -9,17 +9,19 @@ from typing import TypeVar
 
 from trtcache.errors import CacheFullError, UnavailableError
 from trtcache.record import Failure, Progress
-from trtcache.store.jobs import Job, read_progress
-from trtcache_service import logs
+from trtcache.store.job import Job
+from trtcache.store.operations.jobs import read_progress
+from trtcache.support.retry import Backoff, retry
 from trtcache_service.jobs.farm.farm import Farm
 from trtcache_service.jobs.farm.workflows import job_error
 from trtcache_service.jobs.interface import Runner
-from trtcache_service.jobs.queueing import new_job
+from trtcache_service.jobs.queueing import log_as, new_job
 
 _Result = TypeVar("_Result")
 
 _TICK_SECONDS = 0.25
-_LOG_SECONDS = 1  # between two copies of a log, for each megabyte of it
+_BACKOFF = Backoff(0.25, 0.5)
+_LOG_SECONDS = 1  # The pause between two uploads of a log is this long for each megabyte of the log.
 
 _log = logging.getLogger(__name__)
 
@@ -29,41 +31,45 @@ class _UnwantedError(Exception):
 
 
 def is_worth_repeating(failure: Failure, steps: list[Progress]) -> bool:
-    """Only what is this worker's fault. A lack of room for the engine would cost a whole build at each attempt."""
+    """Whether another worker might succeed. A full cache after the build is not retried, as each try costs a build."""
     has_built = any(it.step in ("build", "publish") for it in steps)
     return failure.code == UnavailableError.code or (failure.code == CacheFullError.code and not has_built)
 
 
-class Attempt:
-    """Its methods block, but for `doubt` and `stop`."""
+class JobAttempt:
+    """All methods block, except `stop` and `check_with_temporal`."""
 
     def __init__(self, farm: Farm, runner: Runner, key: str, run_id: str) -> None:
         self.steps: list[Progress] = []
-        self.job: Job | None = None  # as the farm has it
+        self.job: Job | None = None  # This is the farm's version of the job.
         self._farm, self._store, self._runner = farm, farm.store, runner
         self._key, self._run_id = key, run_id
         self._documents: list[str] = []
         self._wake = threading.Event()
-        self._is_stopped = self._is_doubted = False
+        self._is_stopped = self._must_check = False
         self._log_size, self._log_due = 0, time.monotonic() + _LOG_SECONDS
 
     def stop(self) -> None:
         self._is_stopped = True
         self._wake.set()
 
-    def doubt(self) -> None:
-        """Temporal no longer counts on this attempt. If that is for missed heartbeats alone, the build goes on."""
-        self._is_doubted = True
+    def check_with_temporal(self) -> None:
+        """Temporal has cancelled this attempt.
+
+        If the workflow still runs, only heartbeats were lost, so the build goes on.
+        """
+        self._must_check = True
         self._wake.set()
 
     def run(self) -> list[str]:
-        """Returns the documents whose wishes are now met."""
+        """Run the job, and return the names of the documents whose requests it has served."""
         try:
             self._retry_while_down(self._read_job)
             assert self.job is not None
-            logs.context.set({"request_id": self.job.request_id, "key": self._key})
-            if not (self.job.makes_table and self._retry_while_down(lambda: self._store.tables.get(self._key))):
-                self._retry_while_down(self._renew_copies)
+            log_as(self.job)
+            if not (self.job.kind == "table" and self._retry_while_down(lambda: self._store.tables.get(self._key))):
+                # A copy of an entry that another machine has deleted must not make the job look done.
+                self._retry_while_down(lambda: self._store.entries.refresh_if_copied(self._key))
                 self._run_here()
         except _UnwantedError:
             _log.info("The job %s is stopped here", self._key)
@@ -74,11 +80,13 @@ class Attempt:
         return self._documents
 
     def before_publishing(self) -> None:
-        """Take in the requests that have joined meanwhile, and publish nothing of a job that was cancelled."""
+        """Merge in the requests that have joined during the build, or cancel the local job if the farm's is
+        cancelled.
+        """
         before = self._documents
         try:
             self._read_job()
-        except UnavailableError:  # the workflow comes back for wishes that were missed
+        except UnavailableError:  # The workflow runs the job again for any request that is missed here.
             return
         except _UnwantedError:
             self._cancel_here()
@@ -96,10 +104,10 @@ class Attempt:
                     raise job_error(job.error, retry=is_worth_repeating(job.error, self.steps))
                 if self._is_stopped:
                     raise _UnwantedError
-                if self._is_doubted or not job.is_active:
+                if self._must_check or not job.is_active:
                     with suppress(UnavailableError):
                         self._require_running()
-                if not job.is_active:  # an earlier run's attempt has cancelled it
+                if not job.is_active:  # The attempt of an earlier run has cancelled the local job.
                     self._enqueue()
                 self._runner.adopt(self._key)
                 self._read_steps()
@@ -107,20 +115,13 @@ class Attempt:
                 self._wake.wait(_TICK_SECONDS)
                 self._wake.clear()
 
-    def _renew_copies(self) -> None:
-        """What another machine has deleted must not pass for done."""
-        if any(self._store.layout.item(kind, self._key).exists() for kind in self._store.mirrored):
-            self._store.look_again(self._key)
-
     def _enqueue(self) -> None:
         assert self.job is not None
-        with self._store.locks.space(), self._store.locks.changing(self._key):
-            self._runner.enqueue(new_job(self.job.request, self.job.spec, {}, self.job.miss))
+        self._runner.enqueue(new_job(self.job.request, self.job.spec, self.job.miss))
 
     def _cancel_here(self) -> None:
-        with self._store.locks.changing(self._key):
-            if (job := self._runner.job(self._key)) and job.is_active:
-                self._runner.cancel(job)
+        if job := self._runner.job(self._key):
+            self._runner.cancel(job)
 
     def _require_running(self) -> list[str]:
         if not ((run := self._farm.run(self._key, self._run_id)) and run.is_active):
@@ -137,11 +138,10 @@ class Attempt:
             self._documents = documents
 
     def _retry_while_down(self, work: Callable[[], _Result]) -> _Result:
-        """No job fails because Temporal or the bucket is down."""
-        while not self._is_stopped:
-            with suppress(UnavailableError):
-                return work()
-            time.sleep(_TICK_SECONDS)
+        """Repeat `work` while Temporal or the bucket is down, because no job should fail for that."""
+        with suppress(UnavailableError):
+            if not self._is_stopped:
+                return retry(work, lambda error: isinstance(error, UnavailableError) and not self._is_stopped, _BACKOFF)
         raise _UnwantedError
 
     def _read_steps(self) -> None:

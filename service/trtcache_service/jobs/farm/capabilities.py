@@ -1,4 +1,4 @@
-"""What a kind of worker has, what a job needs, and whether they fit."""
+"""The capabilities of workers, the requirements of jobs, and whether they match."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -19,8 +19,8 @@ from trtcache_service.build.plugins.catalogue import Catalogue, PluginItem
 CALIBRATION_QUEUE = "trtcache-calibration"
 
 
-class Needs(BaseModel):
-    """With no `target`, a calibration that any CPU can run."""
+class Requirements(BaseModel):
+    """What a worker must have to run a job. Without a `target`, the job is a calibration that any CPU can run."""
 
     target: Target | None = None
     wanted: TargetOptions = TargetOptions()
@@ -38,11 +38,11 @@ class Needs(BaseModel):
 
 
 class WorkerCapabilities(BaseModel):
-    """Workers with equal targets and plugins make one offer, and share one task queue."""
+    """A worker's targets and plugins. Workers with equal capabilities share one task queue."""
 
     targets: list[AvailableTarget]
     plugins: list[PluginItem] = []
-    digests: dict[str, PluginDigests] = {}  # of each plugin that can be named, with the libraries that it needs
+    digests: dict[str, PluginDigests] = {}  # Each plugin is listed with the libraries that it needs.
     announced_at: datetime
 
     @cached_property
@@ -54,14 +54,15 @@ class WorkerCapabilities(BaseModel):
         hardware = gpu_model(first.gpu) if first.gpu else "_".join(first.compute_capability)
         return f"{first.backend}-{first.version}-{hardware}-{hashlib.sha256(canonical_json(content)).hexdigest()[:12]}"
 
-    def meets(self, needs: Needs) -> bool:
+    def meets(self, needs: Requirements) -> bool:
         held = {it for digests in self.digests.values() for it in digests.engine.items()}
         given = self.targets_given(needs.wanted)
-        calibrators = [target.own() for target in self.targets] if given else []  # a native table is the GPU's own
+        # Native calibration needs one exact GPU.
+        calibrators = [target.own() for target in self.targets] if given else []
         return needs.plugins.items() <= held and needs.target in given + calibrators
 
     def targets_given(self, wanted: TargetOptions) -> list[Target]:
-        """What such a request would get from each of its targets that fits."""
+        """The target that such a request would get from each of the worker's matching targets."""
         found = []
         for source in self.targets:
             with suppress(TargetUnavailableError):
@@ -82,7 +83,7 @@ def describe_worker(
     targets = [_narrowed(target, capabilities) for target in targets] if capabilities else targets
     plugins, digests = catalogue.items(targets[0].own()), {}
     for item in plugins:
-        with suppress(PluginError):  # its item says why
+        with suppress(PluginError):  # The plugin's item in the listing gives the reason.
             digests[item.name] = catalogue.resolve([item.name])
     return WorkerCapabilities(targets=targets, plugins=plugins, digests=digests, announced_at=datetime.now(UTC))
 

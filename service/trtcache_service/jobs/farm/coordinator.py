@@ -1,4 +1,4 @@
-"""Running the workflows, which is light work. Every API node and every worker takes a share of it."""
+"""Running the code of the workflows. That is light work, so every API node and every worker does a share of it."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from trtcache.record import Progress
-from trtcache_service.jobs.farm.capabilities import Needs
+from trtcache_service.jobs.farm.capabilities import Requirements
 from trtcache_service.jobs.farm.farm import Farm
 from trtcache_service.jobs.farm.runs import await_end, describe
 from trtcache_service.jobs.farm.tables import table_spec
@@ -24,7 +24,7 @@ from trtcache_service.jobs.farm.workflows import (
 )
 from trtcache_service.jobs.queueing import new_job
 
-HEARTBEAT = timedelta(seconds=0.5)  # so also how soon progress and cancelling get through
+HEARTBEAT = timedelta(seconds=0.5)  # Progress and cancellations travel with the heartbeats.
 RECONNECT_SECONDS = 2
 
 _log = logging.getLogger(__name__)
@@ -34,20 +34,20 @@ class Coordinator:
     def __init__(self, farm: Farm) -> None:
         self._farm = farm
         self._stopping = asyncio.Event()
-        self._running = farm.link.spawn(self._run())
+        self._running = farm.temporal.spawn(self._run())
 
     def stop(self) -> None:
         async def stop() -> None:
             self._stopping.set()
 
-        self._farm.link.spawn(stop())
-        with suppress(TimeoutError):  # with Temporal down, nobody is there to take leave of
+        self._farm.temporal.spawn(stop())
+        with suppress(TimeoutError):  # A clean shutdown is impossible while Temporal is down.
             self._running.result(RECONNECT_SECONDS)
 
     async def _run(self) -> None:
         while not self._stopping.is_set():
             try:
-                await run_until(self._worker(await self._farm.link.client()), self._stopping)
+                await run_until(self._worker(await self._farm.temporal.client()), self._stopping)
             except Exception as error:
                 _log.warning("Workflows are not being run here, and that will be tried again: %s", error)
                 await pause(self._stopping, RECONNECT_SECONDS)
@@ -58,24 +58,24 @@ class Coordinator:
             task_queue=WORKFLOW_QUEUE,
             workflows=[JobWorkflow, PresenceWorkflow],
             activities=[self._route, self._await_table],
-            workflow_runner=UnsandboxedWorkflowRunner(),  # the sandbox would import trtcache anew for each job
-            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),  # what a dead process delays a workflow by
+            workflow_runner=UnsandboxedWorkflowRunner(),  # The sandbox would import trtcache for each job.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),  # A dead process delays a workflow this long.
             max_concurrent_activities=self._farm.settings.max_queue,
             max_heartbeat_throttle_interval=HEARTBEAT,
         )
 
     @activity.defn(name=ROUTE)
-    async def _route(self, needs: Needs, preferred: str | None) -> str | None:
+    async def _route(self, needs: Requirements, preferred: str | None) -> str | None:
         key, run_id = own_run()
 
         def has_begun() -> bool:
             return (run := self._farm.run(key, run_id)) is None or run.status != "queued"
 
-        return await asyncio.to_thread(self._farm.roster.route, needs, preferred, has_begun)
+        return await asyncio.to_thread(self._farm.registry.route, needs, preferred, has_begun)
 
     @activity.defn(name=AWAIT_TABLE)
     async def _await_table(self) -> None:
-        """An activity, as a workflow can wait only for its own children, and a table's job has many parents."""
+        """Wait for a build's calibration job. That cannot be a child workflow, because many builds share it."""
         steps: list[Progress] = []
         waiting = asyncio.create_task(self._follow_table(*own_run(), steps))
         try:
@@ -87,15 +87,15 @@ class Coordinator:
             waiting.cancel()
 
     async def _follow_table(self, key: str, run_id: str, steps: list[Progress]) -> None:
-        client = await self._farm.link.client()
-        # A loop, as someone may cancel the table's job while this build still needs it.
+        client = await self._farm.temporal.client()
+        # This loops, because someone may cancel the table's job while this build still needs the table.
         while started := await asyncio.to_thread(self._start_table, key, run_id):
             ending = asyncio.create_task(await_end(client, *started))
             try:
                 while True:
                     await asyncio.wait([ending], timeout=HEARTBEAT.total_seconds())
                     if ending.done():
-                        ending.result()  # a wait that has failed would return at once, again and again
+                        ending.result()  # This raises if the wait has failed, which would otherwise loop.
                     table = await describe(client, *started)
                     if table is None or not table.is_active:
                         break
@@ -108,22 +108,22 @@ class Coordinator:
                 return
 
     def _start_table(self, key: str, run_id: str) -> tuple[str, str] | None:
-        """The table's key and run, unless there is nothing to wait for."""
+        """Start or join the job for a build's table. Returns its key and run id, or None if no job is needed."""
         farm = self._farm
         run = farm.run(key, run_id)
         job = farm.documents.job(key, run.documents) if run and run.is_active else None
         if job is None or (spec := table_spec(job.spec)) is None or farm.store.tables.get(spec.key):
             return None
-        # Without the wishes, which are about the engine, every build that needs the table sends an equal job.
+        # Labels and the saved model concern the engine. Without them, all builds send an equal job for the table.
         options = job.request.options
         plain = {"labels": {}, "debug": options.debug.model_copy(update={"save_model": False})}
         request = job.request.model_copy(update={"options": options.model_copy(update=plain)})
-        table_job = new_job(request, spec, {}, None).model_copy(update={"request_id": job.request_id})
+        table_job = new_job(request, spec).model_copy(update={"request_id": job.request_id, "caller": job.caller})
         return spec.key, farm.submit(table_job, job.spec.target)[0].id
 
 
 def own_run() -> tuple[str, str]:
-    """The key and the run that the current activity is for."""
+    """The key and the run id of the workflow that the current activity belongs to."""
     info = activity.info()
     assert info.workflow_id is not None
     assert info.workflow_run_id is not None
@@ -134,7 +134,7 @@ async def run_until(worker: Worker, stopping: asyncio.Event) -> None:
     running, stopped = asyncio.create_task(worker.run()), asyncio.create_task(stopping.wait())
     await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)
     stopped.cancel()
-    shutdown = asyncio.create_task(worker.shutdown())  # never returns for a worker that could not start
+    shutdown = asyncio.create_task(worker.shutdown())  # This never returns for a worker that could not start.
     try:
         await running
     finally:

@@ -1,4 +1,4 @@
-"""What the farm keeps in the bucket: jobs, which are too large for Temporal, and offers, which must outlast it."""
+"""The farm's documents in the bucket: jobs, which are too large for Temporal, logs, and workers' capabilities."""
 
 import secrets
 from collections import defaultdict
@@ -9,30 +9,29 @@ from functools import reduce
 from pydantic import ValidationError
 
 from trtcache.store.bucket.objects import Objects
-from trtcache.store.jobs import Job
+from trtcache.store.job import Job
 from trtcache.support.checksums import DamagedError
 from trtcache_service.jobs.farm.capabilities import WorkerCapabilities
-from trtcache_service.jobs.queueing import join
 
 
 class Documents:
-    """A job's document is never changed. A request that joins with further wishes adds another."""
+    """A job's document never changes. A request that joins the job and asks for more adds another document."""
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
 
     def add(self, job: Job) -> str:
         name = f"{secrets.token_hex(12)}.json"
-        self._objects.put(_path(job.spec.key, name), job.dump())
+        self._objects.put(_path(job.key, name), job.dump())
         return name
 
     def job(self, key: str, names: Iterable[str]) -> Job | None:
-        """With the wishes of them all. None if none is there and readable."""
+        """The job that these documents describe together, or None if none of them can be read."""
         jobs = []
         for name in names:
             with suppress(DamagedError):
                 jobs.append(Job.load(self._objects.get(_path(key, name)) or b""))
-        return reduce(join, jobs) if jobs else None
+        return reduce(Job.joined_by, jobs) if jobs else None
 
     def has_any(self, key: str, names: Iterable[str]) -> bool:
         return any(self._objects.head(_path(key, name)) for name in names)
@@ -48,7 +47,7 @@ class Documents:
             self._objects.delete(_path(key, name))
 
     def ages(self) -> dict[str, dict[str, float]]:
-        """In seconds, by key and name. Logs are among them."""
+        """The age in seconds of every job document and log, by key and name."""
         found: dict[str, dict[str, float]] = defaultdict(dict)
         for listed in self._objects.list("jobs/"):
             match listed.name.split("/"):

@@ -1,4 +1,4 @@
-"""A worker's time on one task queue: it takes that queue's jobs, and lets the farm know that it is there."""
+"""Taking jobs from one task queue, and keeping a presence workflow running so that the farm counts this worker."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ class QueuePoller:
         run_job: Callable[[], Awaitable[list[str]]],
         report: Callable[[str | None], None],
     ) -> None:
-        """It begins at once. `report` is told why the farm cannot count on it, or None when it can."""
+        """Start polling. `report` is called with the reason when the worker is not ready, and with None when it is."""
         self._client, self._queue, self._report = client, queue, report
         self._timeout = settings.worker_timeout
         self._beat = timedelta(seconds=self._timeout / 5)
@@ -42,7 +42,7 @@ class QueuePoller:
             activities=[run_job],
             max_concurrent_activities=settings.max_builds,
             max_heartbeat_throttle_interval=HEARTBEAT,
-            graceful_shutdown_timeout=UNLIMITED,  # only the end of the process breaks a build off
+            graceful_shutdown_timeout=UNLIMITED,  # Only the end of the process aborts a build.
         )
         own = Worker(client, task_queue=self._name, activities=[self._stay], max_heartbeat_throttle_interval=self._beat)
         self._taking = asyncio.create_task(run_until(taker, self._ending))
@@ -50,8 +50,8 @@ class QueuePoller:
         self._presences: dict[str, asyncio.Task[None]] = {}
         self._announce(self._name, queue)
 
-    async def last_until(self, change: Awaitable[None]) -> None:
-        """Raises whatever ends it sooner."""
+    async def poll_until(self, change: Awaitable[None]) -> None:
+        """Wait for `change`. If polling fails before that, its error is raised."""
         changed = asyncio.ensure_future(change)
         parts = [changed, self._taking, self._staying, *self._presences.values()]
         done, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
@@ -59,7 +59,7 @@ class QueuePoller:
         await asyncio.gather(*done)
 
     async def end(self) -> None:
-        """Take no more jobs. While the last ones run the worker is still there, or they would be given up."""
+        """Take no more jobs. The worker stays present while its last jobs run, or their workflows would give up."""
         self._ending.set()
         await asyncio.wait([self._taking], timeout=HEARTBEAT.total_seconds())
         if not self._taking.done():
@@ -87,7 +87,7 @@ class QueuePoller:
                     memo={QUEUES: [queue]},
                     id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
                 )
-                # API nodes go by Temporal's listing, which lags.
+                # API nodes count workers with Temporal's listing, which lags.
                 while not (await self._client.count_workflows(f"RunId = '{presence.result_run_id}'")).count:
                     await asyncio.sleep(HEARTBEAT.total_seconds() / 2)
                 if not self._ending.is_set():

@@ -1,4 +1,4 @@
-"""The farm's workers as the builders. The bucket remembers what they offer, and Temporal knows who is there."""
+"""The farm's workers as the builders. The bucket stores their capabilities, and Temporal knows which are running."""
 
 import random
 import threading
@@ -13,38 +13,36 @@ from pydantic import TypeAdapter, ValidationError
 from temporalio.client import Client
 
 from trtcache.errors import PluginError, UnavailableError, listed
-from trtcache.keys.specs import BuildSpec, PluginDigests
+from trtcache.keys.specs import PluginDigests
 from trtcache.options import Options
-from trtcache.request import BuildRequest
-from trtcache.store import durable
+from trtcache.store.job import Job
 from trtcache.store.store import Store
 from trtcache.target import AvailableTarget, Target, choose
 from trtcache_service.build.plugins.catalogue import PluginItem
-from trtcache_service.jobs.farm.capabilities import CALIBRATION_QUEUE, Needs, WorkerCapabilities
+from trtcache_service.jobs.farm.capabilities import CALIBRATION_QUEUE, Requirements, WorkerCapabilities
 from trtcache_service.jobs.farm.documents import Documents
 from trtcache_service.jobs.farm.snapshot import WorkerSnapshot
 from trtcache_service.jobs.farm.tables import table_spec
 from trtcache_service.jobs.farm.temporal_client import TemporalClient
 from trtcache_service.jobs.farm.workflows import LEAVING, PRESENCE, QUEUES
 
-REFRESH_SECONDS = 5  # by default a Temporal frontend lists workflows for a namespace 10 times a second
-_SOONEST_SECONDS = 0.25  # before a refusal the workers are counted again, but no more often than this
+REFRESH_SECONDS = 5  # By default, Temporal allows only 10 listings of workflows a second.
+_SOONEST_SECONDS = 0.25  # Workers are counted again before a job is refused, but not more often than this.
 
 _OFFERS = TypeAdapter(list[WorkerCapabilities])
 
 
 class WorkerRegistry:
-    def __init__(self, link: TemporalClient, documents: Documents, store: Store) -> None:
-        self.last_report: str | None = None  # no probe of this machine tells what a farm has
-        self.probe_arguments: list[str] = []
-        self._link = link
+    def __init__(self, temporal: TemporalClient, documents: Documents, store: Store) -> None:
+        self._version = object()
+        self._temporal = temporal
         self._documents = documents
         self._store = store
-        self._copy = store.layout.cache_dir / "farm.json"  # so that a node that starts alone still serves its hits
+        self._copy = store.cache_dir / "farm.json"  # It lets a node serve hits when it starts during an outage.
         self._refreshing = threading.Lock()
-        self._census = WorkerSnapshot({})
+        self._snapshot = WorkerSnapshot({})
         with suppress(OSError, ValidationError):
-            self._census = WorkerSnapshot(
+            self._snapshot = WorkerSnapshot(
                 {offer.queue: offer for offer in _OFFERS.validate_json(self._copy.read_bytes())}
             )
 
@@ -52,23 +50,23 @@ class WorkerRegistry:
         try:
             self.refresh()
         except UnavailableError:
-            if not self._census.offers:
+            if not self._snapshot.offers:
                 raise
-        if not self._census.offers:
+        if not self._snapshot.offers:
             raise UnavailableError("No worker has announced a target to this farm. Start `trtcache worker`.")
-        return self._census.current_targets
+        return self._snapshot.current_targets
 
     def targets_for(self, options: Options) -> list[AvailableTarget]:
-        if targets := self._census.fitting(options.target):
+        if targets := self._snapshot.fitting(options.target):
             return targets
-        current = self.targets()  # a worker may have come just now
-        return self._census.fitting(options.target) or current
+        current = self.targets()  # A worker may have started just now.
+        return self._snapshot.fitting(options.target) or current
 
-    def items(self, target: Target) -> list[PluginItem]:
-        """The plugins of the whole farm, whichever of its targets is named."""
-        census = self._census
-        current = [it.own() for it in census.current_targets]
-        offers = [offer for offer in census.ranked if any(it.own() in current for it in offer.targets)]
+    def plugins(self) -> list[PluginItem]:
+        self.targets()
+        snapshot = self._snapshot
+        current = [it.own() for it in snapshot.current_targets]
+        offers = [offer for offer in snapshot.ranked if any(it.own() in current for it in offer.targets)]
         items = {(item.name, item.sha256): item for offer in reversed(offers) for item in offer.plugins}
         return sorted(items.values(), key=lambda item: item.name)
 
@@ -77,7 +75,7 @@ class WorkerRegistry:
             return PluginDigests()
         target, names = choose(self.targets_for(options), options.target).target, set(options.plugins)
         for is_last_look in (False, True):
-            offers = [offer for offer in self._census.ranked if target in offer.targets_given(options.target)]
+            offers = [offer for offer in self._snapshot.ranked if target in offer.targets_given(options.target)]
             if offer := next((it for it in offers if names <= it.digests.keys()), None):
                 return offer.digests_of(names)
             if not is_last_look:
@@ -86,32 +84,35 @@ class WorkerRegistry:
         faults = [problem for item in items if item.name in names for problem in item.problems]
         raise PluginError(
             f"No worker for this target has {listed(repr(name[:255]) for name in sorted(names))}. They have "
-            f"{listed(sorted({item.name for item in items})) or 'no plugins'}. Give names as GET /plugins lists them, "
+            f"{listed(sorted({item.name for item in items})) or 'no plugins'}. Give the names that the service lists, "
             f"or have the files installed in the workers' plugin directory. {listed(faults, ' ')}".rstrip()
         )
 
     def watched_paths(self, plugins: Iterable[str]) -> list[Path]:
-        return [self._copy]
+        return []
 
-    def check_for(self, request: BuildRequest, spec: BuildSpec) -> None:
-        table = table_spec(spec)
-        for each in (spec, table) if table and self._store.tables.get(table.key) is None else (spec,):
-            if self.route(needs := self.needs(request, each)) is None:
+    def version(self) -> object:
+        return self._version
+
+    def check_for(self, job: Job) -> None:
+        jobs, table = [job], table_spec(job.spec)
+        if table and self._store.tables.get(table.key) is None:
+            jobs.append(job.model_copy(update={"spec": table}))
+        for each in jobs:
+            if self.route(needs := self.needs(each)) is None:
                 raise UnavailableError(needs.no_worker())
 
-    def needs(self, request: BuildRequest, spec: BuildSpec, built_for: Target | None = None) -> Needs:
-        """`built_for` is the target of the engine that waits for this table."""
-        target: Target | None = spec.target
-        if named := spec.key_parts.get("target") or spec.key_parts.get("calibrator"):
-            target = Target.model_validate(named)
-        elif spec.plugins:  # they are loaded beside a TensorRT, even for a table
-            target = built_for or choose(self.targets_for(request.options), request.options.target).target
-        return Needs(target=target, wanted=request.options.target, plugins=spec.plugins)
+    def needs(self, job: Job, built_for: Target | None = None) -> Requirements:
+        """What a worker needs to run a job. For a table, `built_for` is the target of the build that waits for it."""
+        target, options = job.required_target, job.request.options
+        if target is None and job.spec.plugins:  # Plugins are loaded with a TensorRT, even for a table.
+            target = built_for or choose(self.targets_for(options), options.target).target
+        return Requirements(target=target, wanted=options.target, plugins=job.spec.plugins)
 
     def route(
-        self, needs: Needs, preferred: str | None = None, has_begun: Callable[[], bool] = lambda: False
+        self, needs: Requirements, preferred: str | None = None, has_begun: Callable[[], bool] = lambda: False
     ) -> str | None:
-        """A task queue whose workers can run such a job, if there is one. Those who are leaving are the last choice."""
+        """Choose a task queue whose workers can run such a job. Workers that are shutting down are the last choice."""
         staffed = {} if preferred else self._look(2 * REFRESH_SECONDS).staffed(needs)
         if not any(staffed.values()):
             staffed = self._look().staffed(needs)
@@ -122,42 +123,49 @@ class WorkerRegistry:
         return random.choices(list(staffed), list(staffed.values()))[0]
 
     def workers(self) -> dict[str, int]:
-        census = self._census
-        return {queue: census.workers[queue] for queue in (CALIBRATION_QUEUE, *census.offers)}
+        snapshot = self._snapshot
+        return {queue: snapshot.workers[queue] for queue in (CALIBRATION_QUEUE, *snapshot.offers)}
 
     def refresh(self) -> None:
-        """Also reads the offers that have no worker, and drops those that an operator has removed."""
-        known = self._census.offers
+        """Count the workers, and read all announced capabilities. Those that an operator has removed are dropped."""
+        known = self._snapshot.offers
         remembered = {queue: known.get(queue) or self._documents.offer(queue) for queue in self._documents.queues()}
         with self._refreshing:
-            census = self._census
-            staffed = {queue: offer for queue, offer in census.offers.items() if queue in census.workers}
-            self._take(replace(census, offers={queue: it for queue, it in remembered.items() if it} | staffed))
+            snapshot = self._snapshot
+            staffed = {queue: offer for queue, offer in snapshot.offers.items() if queue in snapshot.workers}
+            self._take(replace(snapshot, offers={queue: it for queue, it in remembered.items() if it} | staffed))
         self._look()
 
     def _look(self, max_age: float = 0) -> WorkerSnapshot:
-        """Who is there. Only a queue that has just got its first worker takes a read from the bucket."""
+        """Count the workers unless the last count is recent.
+
+        The bucket is read only for a queue with a first worker.
+        """
         since = time.monotonic() - max_age
-        if self._census.time < since:
+        if self._snapshot.time < since:
             with self._refreshing:
-                if (old := self._census).time < since:
+                if (old := self._snapshot).time < since:
                     time.sleep(max(0, old.time + _SOONEST_SECONDS - time.monotonic()))
-                    now, (workers, leaving) = time.monotonic(), self._link.call(_count_workers)
-                    arrived = (workers.keys() - old.workers.keys()) | ((workers - leaving).keys() - old.takers.keys())
+                    now, (workers, leaving) = time.monotonic(), self._temporal.call(_count_workers)
+                    arrived = (workers.keys() - old.workers.keys()) | (
+                        (workers - leaving).keys() - old.accepting.keys()
+                    )
                     arrived -= {CALIBRATION_QUEUE}
                     offers = {queue: offer for queue in arrived if (offer := self._documents.offer(queue))}
                     self._take(WorkerSnapshot(old.offers | offers, workers, leaving, now))
-        return self._census
+        return self._snapshot
 
-    def _take(self, census: WorkerSnapshot) -> None:
-        if census.offers != self._census.offers:
+    def _take(self, snapshot: WorkerSnapshot) -> None:
+        if snapshot.offers != self._snapshot.offers:
             with suppress(OSError):
-                durable.write_file(self._store.layout, self._copy, _OFFERS.dump_json(list(census.offers.values())))
-        self._census = census
+                self._store.write_file(self._copy, _OFFERS.dump_json(list(snapshot.offers.values())))
+        old, self._snapshot = self._snapshot, snapshot
+        if (snapshot.ranked, snapshot.current_targets) != (old.ranked, old.current_targets):
+            self._version = object()
 
 
 async def _count_workers(client: Client) -> tuple[Counter[str], Counter[str]]:
-    """All of them, and those that are leaving."""
+    """Count all workers, and the workers that are shutting down, by task queue."""
     workers: Counter[str] = Counter()
     leaving: Counter[str] = Counter()
     async for presence in client.list_workflows(f"WorkflowType = '{PRESENCE}' AND ExecutionStatus = 'Running'"):

@@ -1,4 +1,4 @@
-"""What Temporal says of a key's workflow, in trtcache's terms. None of this needs a worker to answer."""
+"""Reading the state of a key's workflow from Temporal. None of these calls needs a running worker."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -24,12 +24,12 @@ class Run:
     id: str
     status: _Status
     documents: list[str]
-    steps: list[Progress] = field(default_factory=list)  # the latest event of each, from the last heartbeat
+    steps: list[Progress] = field(default_factory=list)  # The last heartbeat has the latest event of each step.
     error: Failure | None = None
 
     @property
     def files(self) -> list[str]:
-        """All that it has in the bucket."""
+        """The names of the run's documents and log in the bucket."""
         return [*self.documents, log_name(self.id)]
 
     @property
@@ -38,7 +38,7 @@ class Run:
 
 
 async def describe(client: Client, key: str, run_id: str | None = None) -> Run | None:
-    """The key's latest run, unless one is named."""
+    """Describe a run of a key's workflow. The default is the latest run."""
     if (found := await if_found(client.get_workflow_handle(key, run_id=run_id).describe())) is None:
         return None
     status = _ENDS.get(found.status, "failed")
@@ -56,7 +56,7 @@ async def describe(client: Client, key: str, run_id: str | None = None) -> Run |
 
 
 async def _is_ending(client: Client, found: WorkflowExecutionDescription) -> bool:
-    """Its worker is done, and it has yet to hear of that. The history may lack the activity's end until then."""
+    """Whether the worker has finished, but the workflow has not yet processed that. It would otherwise look queued."""
     if found.raw_description.pending_activities or not found.raw_description.HasField("pending_workflow_task"):
         return False
     history = await client.get_workflow_handle(found.id, run_id=found.run_id).fetch_history()

@@ -1,4 +1,4 @@
-"""What the farm has at one moment: every offer that was ever made, and the workers that are there."""
+"""The farm at one moment: all capabilities that workers have ever announced, and the workers that are running."""
 
 import math
 from collections import Counter
@@ -10,24 +10,24 @@ from functools import cached_property
 from trtcache.errors import TargetUnavailableError
 from trtcache.options import TargetOptions
 from trtcache.target import AvailableTarget, choose
-from trtcache_service.jobs.farm.capabilities import CALIBRATION_QUEUE, Needs, WorkerCapabilities
+from trtcache_service.jobs.farm.capabilities import CALIBRATION_QUEUE, Requirements, WorkerCapabilities
 
 
 @dataclass(frozen=True)
 class WorkerSnapshot:
     offers: dict[str, WorkerCapabilities]
-    workers: Counter[str] = field(default_factory=Counter)  # by task queue
-    leaving: Counter[str] = field(default_factory=Counter)  # those of them that only finish their last jobs
-    time: float = -math.inf  # when the workers were counted
+    workers: Counter[str] = field(default_factory=Counter)  # These are counted by task queue.
+    leaving: Counter[str] = field(default_factory=Counter)  # These workers only finish their last jobs.
+    time: float = -math.inf  # The workers were counted at this time.
 
     @cached_property
-    def takers(self) -> Counter[str]:
+    def accepting(self) -> Counter[str]:
         return self.workers - self.leaving
 
     @cached_property
     def ranked(self) -> list[WorkerCapabilities]:
-        """Those with workers first, and then the latest."""
-        return sorted(self.offers.values(), key=lambda it: (it.queue in self.takers, it.announced_at), reverse=True)
+        """The announced capabilities: first those that have workers, and within each group the newest first."""
+        return sorted(self.offers.values(), key=lambda it: (it.queue in self.accepting, it.announced_at), reverse=True)
 
     @cached_property
     def every_target(self) -> list[AvailableTarget]:
@@ -35,28 +35,29 @@ class WorkerSnapshot:
 
     @cached_property
     def current_targets(self) -> list[AvailableTarget]:
-        """A target whose workers are down still counts, or a request would get another GPU's engine meanwhile.
+        """The targets that requests choose from by default.
 
-        Only another TensorRT for the same hardware takes its place.
+        A target whose workers are down still counts, or a request would get another GPU's engine meanwhile. Only
+        another TensorRT version for the same hardware replaces it.
         """
         current: list[AvailableTarget] = []
         for offer in self.ranked:
-            is_staffed = offer.queue in self.takers
+            is_staffed = offer.queue in self.accepting
             current += [it for it in offer.targets if is_staffed or not any(_replaces(new, it) for new in current)]
         return _distinct(current)
 
     def fitting(self, wanted: TargetOptions) -> list[AvailableTarget] | None:
-        """The targets among which the request has one. A replaced TensorRT is found by naming its version."""
+        """A list of targets that contains the wanted one, or None. A replaced target is found only by its version."""
         for targets in (self.current_targets, self.every_target)[: 2 if wanted.version else 1]:
             with suppress(TargetUnavailableError):
                 choose(targets, wanted)
                 return targets
         return None
 
-    def staffed(self, needs: Needs) -> dict[str, int]:
-        """The task queues that can take such a job, each with its workers that are not leaving."""
+    def staffed(self, needs: Requirements) -> dict[str, int]:
+        """The task queues that have workers for such a job, each with the number of workers that accept new jobs."""
         queues = [offer.queue for offer in self.ranked if offer.meets(needs)] if needs.target else [CALIBRATION_QUEUE]
-        return {queue: self.takers[queue] for queue in queues if queue in self.workers}
+        return {queue: self.accepting[queue] for queue in queues if queue in self.workers}
 
 
 def _distinct(targets: Iterable[AvailableTarget]) -> list[AvailableTarget]:

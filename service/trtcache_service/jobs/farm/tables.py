@@ -5,7 +5,7 @@ from trtcache.options import BuilderOptions
 
 
 def table_spec(spec: BuildSpec) -> BuildSpec | None:
-    """None where no data is run: scales that are supplied or the model's own, and parts, which have their own."""
+    """The spec of a build's calibration job. None if the build runs no data, or if its parts have their own tables."""
     table = spec.calibration
     if spec.target is None or spec.min_part_nodes or table is None or not (table.statistics or table.native):
         return None

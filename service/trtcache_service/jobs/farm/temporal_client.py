@@ -30,7 +30,7 @@ class TemporalClient:
         self._address = address
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
-        self._fault: str | None = None  # while there is one, calls fail at once, and no threads pile up behind it
+        self._fault: str | None = None  # While this is set, calls fail at once, so that threads do not pile up.
         self._probing: asyncio.Task[None] | None = None
         self._closing, self._is_closed = threading.Lock(), False
         self._loop = asyncio.new_event_loop()
@@ -38,7 +38,7 @@ class TemporalClient:
         self._thread.start()
 
     async def client(self) -> Client:
-        """Temporal's own variables give the namespace, TLS and API key."""
+        """Connect on first use. Temporal's own environment variables give the namespace, TLS and the API key."""
         async with self._connecting:
             if self._client is None:
                 config = ClientConfig.load_client_connect_config(disable_file=True)
@@ -52,7 +52,7 @@ class TemporalClient:
             return self._client
 
     def call(self, ask: Callable[[Client], Awaitable[_Result]]) -> _Result:
-        """Blocks, so it is not for the link's own thread."""
+        """Make a call and wait for its answer. This must not be used from the client's own event loop."""
         if cause := self._fault:
             raise self._unavailable(cause)
         with self._closing:
@@ -66,7 +66,7 @@ class TemporalClient:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self) -> None:
-        with self._closing:  # a call that came after this would wait for ever
+        with self._closing:  # A call that started after the loop has stopped would wait for ever.
             self._is_closed = True
         self.spawn(_cancel_others()).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -79,7 +79,7 @@ class TemporalClient:
                 return await ask(await self.client())
         except (RPCError, TimeoutError) as error:
             cause = str(error)[:200] or f"no answer in {_CALL_SECONDS} seconds"
-            if getattr(error, "status", None) != RPCStatusCode.RESOURCE_EXHAUSTED:  # which is of one kind of call
+            if getattr(error, "status", None) != RPCStatusCode.RESOURCE_EXHAUSTED:  # That limit is on one kind of call.
                 self._trip(cause)
             raise self._unavailable(cause) from None
 
@@ -88,7 +88,7 @@ class TemporalClient:
             self._fault, self._probing = cause, asyncio.create_task(self._await_answer())
 
     async def _await_answer(self) -> None:
-        """So that no request is spent on finding out that Temporal is back."""
+        """Probe Temporal until it answers again, so that no user's request has to find that out."""
         while self._fault:
             await asyncio.sleep(_PROBE_SECONDS)
             with suppress(RPCError, TimeoutError, UnavailableError):
@@ -105,13 +105,13 @@ class TemporalClient:
 
 @functools.cache
 def _runtime() -> Runtime:
-    """The client's core would write its own lines amid the log's JSON, and warn of each call that it repeats."""
+    """A runtime that logs only errors, and through Python. The default one writes plain lines into the JSON log."""
     forwarding = LogForwardingConfig(logging.getLogger("temporalio"))
     return Runtime(telemetry=TelemetryConfig(logging=LoggingConfig(filter="ERROR", forwarding=forwarding)))
 
 
 async def if_found(call: Awaitable[_Result]) -> _Result | None:
-    """None where there is no such workflow, or where it has ended and the call needs it running."""
+    """Await a call. Returns None if the workflow does not exist, or has ended and the call needs it running."""
     try:
         return await call
     except RPCError as error:

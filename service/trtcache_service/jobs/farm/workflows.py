@@ -1,4 +1,4 @@
-"""The two workflows: a job, under its key, and a worker's presence.
+"""The two workflows: one for each job, with the job's key as its id, and one for each running worker.
 
 Running workflows are replayed against this code, so a change to the order of its steps needs `workflow.patched`. The
 length of a wait may change freely.
@@ -14,28 +14,31 @@ from temporalio.exceptions import ActivityError, ApplicationError, ApplicationEr
 
 from trtcache.errors import InvalidModelError, UnavailableError, UnsupportedOperatorError
 from trtcache.record import Failure
-from trtcache_service.jobs.farm.capabilities import Needs
+from trtcache_service.jobs.farm.capabilities import Requirements
 
 WORKFLOW_QUEUE = "trtcache-workflows"
 JOB, PRESENCE = "trtcache-job", "trtcache-worker"
 RUN, AWAIT_TABLE, ROUTE, STAY = "run", "await-table", "route", "stay"
-DOCUMENTS, QUEUES = "documents", "queues"  # memos, which can be read while no worker runs
-LEAVING = "leaving-"  # before a queue in that memo: one of its workers only finishes its last jobs
-UNLIMITED = timedelta(days=3650)  # Temporal wants a limit, but heartbeats and --build-timeout set the real ones
+DOCUMENTS, QUEUES = "documents", "queues"  # These are memos, which can be read while no worker runs.
+LEAVING = "leaving-"  # This prefix on a queue's name marks a worker that only finishes its last jobs.
+UNLIMITED = timedelta(days=3650)  # Temporal needs a limit, but heartbeats and --build-timeout set the real ones.
 
-_MAX_FAILURE_BYTES = 200_000  # Temporal warns of a payload over 256 kB, and refuses one over 2 MB
+_MAX_FAILURE_BYTES = 200_000  # Temporal warns of a payload over 256 kB, and refuses one over 2 MB.
 _ATTEMPTS = RetryPolicy(maximum_attempts=10, maximum_interval=timedelta(seconds=30))
-_FIRST_WAIT_SECONDS = 5  # a job is routed by a count of the workers that may be some seconds old
-_LONGEST_WAIT = 8  # between two looks for a worker, in units of patience, so that the history stays short
-# ONNX Runtime names the first operator that it lacks. The build fails too, and has TensorRT name them all.
+_FIRST_WAIT_SECONDS = 5  # A job is routed by a count of the workers that may be some seconds old.
+_LONGEST_WAIT = 8  # Looks for a worker are at most this many times QUEUE_PATIENCE apart, to keep the history short.
+# After a calibration fails with these, the build still runs, because it gives a fuller explanation.
 _EXPLAINED_BY_BUILD = (UnsupportedOperatorError.code, InvalidModelError.code)
 
 
-class Order(BaseModel):
-    """A job can be larger than a payload may be, so it lies in the bucket, and this names its document."""
+class JobInput(BaseModel):
+    """The input of a job's workflow.
+
+    The job itself can be too large for Temporal, so `document` names it in the bucket.
+    """
 
     document: str
-    needs: Needs
+    needs: Requirements
     awaits_table: bool
     worker_timeout: float
     queue_patience: float
@@ -49,12 +52,12 @@ def job_error(failure: Failure, *, retry: bool = False) -> ApplicationError:
         failure.model_dump_json(),
         type=failure.code,
         non_retryable=not retry,
-        category=ApplicationErrorCategory.BENIGN,  # the runner has logged it, and with no traceback
+        category=ApplicationErrorCategory.BENIGN,  # The runner has already logged the failure.
     )
 
 
 def failure_of(error: BaseException | None) -> Failure:
-    """Of a workflow or an activity."""
+    """The Failure inside the error of a workflow or an activity."""
     while error is not None:
         if isinstance(error, ApplicationError) and error.details:
             return Failure.model_validate_json(error.details[0])
@@ -68,9 +71,9 @@ def failure_of(error: BaseException | None) -> Failure:
 @workflow.defn(name=JOB)
 class JobWorkflow:
     @workflow.init
-    def __init__(self, order: Order) -> None:
-        self._order = order
-        self._documents = [order.document]  # together they hold what every request so far wishes for
+    def __init__(self, job_input: JobInput) -> None:
+        self._input = job_input
+        self._documents = [job_input.document]  # Together they hold what every request so far has asked for.
 
     @workflow.signal
     def join(self, document: str, includes: list[str]) -> None:
@@ -79,12 +82,12 @@ class JobWorkflow:
             workflow.upsert_memo({DOCUMENTS: self._documents})
 
     @workflow.run
-    async def run(self, order: Order) -> None:
+    async def run(self, job_input: JobInput) -> None:
         served: list[str] = []
         try:
-            if order.awaits_table:
+            if job_input.awaits_table:
                 await self._await_table()
-            while not set(self._documents) <= set(served):  # again, for a request that joined too late
+            while not set(self._documents) <= set(served):  # A request that joined too late needs another run.
                 served = await self._run_on_a_worker()
         except ActivityError as error:
             if is_cancelled_exception(error):
@@ -97,15 +100,18 @@ class JobWorkflow:
                 AWAIT_TABLE,
                 retry_policy=RetryPolicy(maximum_interval=_ATTEMPTS.maximum_interval),
                 start_to_close_timeout=UNLIMITED,
-                heartbeat_timeout=timedelta(seconds=self._order.worker_timeout),
+                heartbeat_timeout=timedelta(seconds=self._input.worker_timeout),
             )
         except ActivityError as error:
             if failure_of(error).code not in _EXPLAINED_BY_BUILD:
                 raise
 
     async def _run_on_a_worker(self) -> list[str]:
-        """A schedule-to-start timeout could not tell a long queue from one that nobody polls, so this looks."""
-        patience = self._order.queue_patience
+        """Run the job, and keep checking that its queue has workers.
+
+        A timeout could not tell that from a long queue.
+        """
+        patience = self._input.queue_patience
         queue: str | None = None
         attempt: asyncio.Task[list[str]] | None = None
         wait, was_unstaffed = patience, False
@@ -114,10 +120,10 @@ class JobWorkflow:
             if attempt and attempt.done():
                 break
             if staffed is None and was_unstaffed:
-                raise job_error(Failure.of(UnavailableError(self._order.needs.no_worker())))
+                raise job_error(Failure.of(UnavailableError(self._input.needs.no_worker())))
             if was_unstaffed := staffed is None:
                 wait = patience
-            elif staffed and staffed != queue:  # at first, and when workers of another kind are all that is left
+            elif staffed and staffed != queue:  # This is the first try, or only another queue has workers left.
                 if attempt:
                     attempt.cancel()
                 queue, attempt, wait = staffed, self._start_on(staffed), min(patience, _FIRST_WAIT_SECONDS)
@@ -127,7 +133,7 @@ class JobWorkflow:
 
     async def _route(self, queue: str | None) -> str | None:
         staffed: str | None = await workflow.execute_local_activity(
-            ROUTE, args=[self._order.needs, queue], start_to_close_timeout=timedelta(seconds=60)
+            ROUTE, args=[self._input.needs, queue], start_to_close_timeout=timedelta(seconds=60)
         )
         return staffed
 
@@ -136,16 +142,16 @@ class JobWorkflow:
             RUN,
             task_queue=queue,
             start_to_close_timeout=UNLIMITED,
-            heartbeat_timeout=timedelta(seconds=self._order.worker_timeout),
+            heartbeat_timeout=timedelta(seconds=self._input.worker_timeout),
             retry_policy=_ATTEMPTS,
         )
 
 
 @workflow.defn(name=PRESENCE)
 class PresenceWorkflow:
-    """Runs for as long as its worker sends heartbeats.
+    """A workflow that runs for as long as its worker sends heartbeats.
 
-    A task queue's pollers would not do: a dead one is listed for five minutes, and a busy one stops polling.
+    Temporal's list of pollers cannot replace it: a dead poller is listed for five minutes, and a busy one is not.
     """
 
     @workflow.run

@@ -3,27 +3,20 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from trtcache.keys.specs import BuildSpec, PluginDigests
+from trtcache.errors import TrtcacheError
+from trtcache.keys.specs import PluginDigests
 from trtcache.options import Options
-from trtcache.request import BuildRequest
-from trtcache.target import AvailableTarget
+from trtcache.store.job import Job
+from trtcache.target import AvailableTarget, choose
 from trtcache_service.build.host.targets import Host
-from trtcache_service.build.plugins.catalogue import Catalogue
+from trtcache_service.build.plugins.catalogue import Catalogue, PluginItem
+from trtcache_service.settings import Settings
 
 
 class LocalBuilders:
-    def __init__(self, host: Host, catalogue: Catalogue, *, has_bucket: bool) -> None:
-        self._host = host
-        self._catalogue = catalogue
-        self._has_bucket = has_bucket
-
-    @property
-    def last_report(self) -> str | None:
-        return None if self._has_bucket else self._host.last_report
-
-    @property
-    def probe_arguments(self) -> list[str]:
-        return self._host.probe_arguments
+    def __init__(self, settings: Settings) -> None:
+        self._host = Host(settings.backend, settings.gpus)
+        self.catalogue = Catalogue(settings.plugin_dir)
 
     def targets(self) -> list[AvailableTarget]:
         return self._host.targets()
@@ -32,13 +25,35 @@ class LocalBuilders:
         return self.targets()
 
     def plugins_for(self, options: Options) -> PluginDigests:
-        return self._catalogue.resolve(options.plugins)
+        return self.catalogue.resolve(options.plugins)
+
+    def plugins(self) -> list[PluginItem]:
+        return self.catalogue.items(self.targets()[0].own())
 
     def workers(self) -> dict[str, int]:
         return {}
 
-    def watched_paths(self, plugins: Iterable[str]) -> list[Path]:
-        return [*self._host.watched_paths(), *self._catalogue.paths(plugins)]
+    def version(self) -> object:
+        return self._host.known_targets()
 
-    def check_for(self, request: BuildRequest, spec: BuildSpec) -> None:
-        """What this machine has planned, it can run."""
+    def watched_paths(self, plugins: Iterable[str]) -> list[Path]:
+        return [*self._host.watched_paths(), *self.catalogue.paths(plugins)]
+
+    def check_for(self, job: Job) -> None:
+        """This machine resolved the job's spec itself, so it can run the job."""
+
+    def can_run(self, job: Job) -> bool:
+        """Whether this machine has the target and the plugins of a job that another process has accepted."""
+        options = job.request.options
+        try:
+            if (target := job.required_target) is not None:
+                choice = choose(self.targets(), options.target)
+                if target not in (choice.target, *(source.own() for source in choice.sources)):
+                    return False
+            return not job.spec.plugins or self.plugins_for(options).engine == job.spec.plugins
+        except TrtcacheError:
+            return False
+
+    def forget(self) -> None:
+        """Look at TensorRT and the GPUs again before the next request."""
+        self._host.forget()

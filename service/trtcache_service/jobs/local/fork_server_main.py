@@ -3,7 +3,7 @@
 import os
 import sys
 
-os.environ["OPENBLAS_NUM_THREADS"] = "1"  # a parent that forks must have no threads
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # A process that forks must have no threads.
 
 import onnx
 
@@ -11,7 +11,7 @@ import trtcache_service.build.pipeline
 import trtcache_service.jobs.local.worker  # noqa: F401
 from trtcache_service.build.process.fork_server import serve
 
-onnx.defs.has("Relu")  # the first look-up registers every operator
+onnx.defs.has("Relu")  # The first look-up registers every operator, which is slow.
 
 if __name__ == "__main__":
     serve(int(sys.argv[-1]))

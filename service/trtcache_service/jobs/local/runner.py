@@ -1,122 +1,115 @@
-"""Single flight: one job for each key, run by whichever process holds that key's lock.
+"""Running jobs on this machine.
 
-A job's file says what should happen, and its lock says who sees to it. So an active job whose lock is free
-has lost its process, and anyone who notices takes it over.
+A job waits in the store until some process has a free slot and claims it. A server takes any job that it can run, so
+servers on one directory share the queue. A command takes only the jobs that it was asked about.
 """
 
 import logging
 import math
+import multiprocessing
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from trtcache.errors import BuilderCrashedError, TrtcacheError, UnavailableError
 from trtcache.record import Failure
-from trtcache.store import durable
-from trtcache.store.entries import keeps_engine
-from trtcache.store.jobs import Job
-from trtcache.store.layout import engine_name
+from trtcache.store.job import Job, Result
 from trtcache.store.outage import BucketDownError, retry_while_down
-from trtcache.store.scratch import size_of
-from trtcache.store.store import Store
-from trtcache_service import logs
-from trtcache_service.build.host.targets import Host
-from trtcache_service.build.outcome import AlreadyStored, EngineResult, PartitionResult, Result
+from trtcache.store.store import PeriodicTasks, Store
+from trtcache.support.durable import disk_error
 from trtcache_service.build.process.fork_server import start_fork_server
-from trtcache_service.jobs.interface import Chores
+from trtcache_service.jobs.local.builders import LocalBuilders
 from trtcache_service.jobs.local.supervise import run_in_worker
-from trtcache_service.jobs.publish import publish_outcome, record_failure, reuse_entry
-from trtcache_service.jobs.queueing import join, require_room
+from trtcache_service.jobs.queueing import log_as, require_room
 from trtcache_service.settings import Settings
 
+_POLL_SECONDS = 0.25  # This is how soon an idle server notices a job that another process has queued.
 _SHARE_SECONDS = 1
-
 _log = logging.getLogger(__name__)
+
+# A step between a worker's result and its publishing. It gets the job, the result and the worker's folder.
+CompleteResult = Callable[[Job, Result, Path], Result]
 
 
 class LocalRunner:
-    def __init__(
-        self, store: Store, host: Host, settings: Settings, complete: Callable[[Job, Result, Path], Result]
-    ) -> None:
-        """`complete` is given each worker's result and folder before they are published, with no lock held."""
-        self._complete = complete
+    def __init__(self, store: Store, builders: LocalBuilders, settings: Settings, complete: CompleteResult) -> None:
         self._store = store
-        self._host = host
+        self._builders = builders
         self._settings = settings
+        self._complete = complete
         self._pool = ThreadPoolExecutor(settings.max_builds, thread_name_prefix="build")
-        self._stop_at = math.inf  # while draining, when the builds that run are broken off
+        self._mutex = threading.Lock()
+        self._dispatcher: threading.Thread | None = None
+        self._wake = threading.Event()
+        self._takes_any_job = False
+        self._stop_at = math.inf  # While draining, running builds are stopped at this time.
+        self._adopted: set[str] = set()
+        self._accepted: dict[str, Callable[[], None]] = {}  # Each key has the function that ends its standby.
         self._running: set[str] = set()
-        self._owned: set[str] = set()
-        self._listeners: set[tuple[str, Callable[[], object]]] = set()
-        self._unrecorded: dict[str, Job] = {}  # failures that the disk would not take
+        self._listeners: dict[str, set[Callable[[], object]]] = {}
 
-    def start(self) -> Chores:
+    def start(self) -> PeriodicTasks:
         start_fork_server()
         try:
-            self._host.targets()
-        except UnavailableError as error:  # /readyz says so too, and what is built can still be fetched
+            self._builders.targets()
+        except UnavailableError as error:  # The engines that exist can still be served.
             _log.error("Builds are refused: %s", error.detail)
-        return {}
+        self._takes_any_job = True
+        self._wake_dispatcher()
+        return {self._store.jobs.write_failures: 5}
 
     def job(self, key: str, may_lag: bool = False) -> Job | None:
-        job = self._store.jobs.get(key)
-        failed = self._unrecorded.get(key)
-        return failed if job and failed and failed.id == job.id else job
-
-    def engine_job(self, key: str, may_lag: bool = False) -> Job | None:
-        job = self.job(key, may_lag)
-        return job if job and job.makes_engine else None
+        return self._store.jobs.get(key)
 
     def refresh(self, keys: Iterable[str] | None = None, may_lag: bool = False) -> None:
-        """Here the files are the jobs."""
+        """The store is always up to date, because it is where these jobs are kept."""
+
+    def state(self, key: str) -> Hashable:
+        return self._store.jobs.state(key)
 
     def log_path(self, key: str) -> Path:
         return self._store.jobs.log_path(key)
 
     def check_queue(self, key: str) -> None:
-        require_room(key, {job.spec.key for job in self._store.jobs.all() if job.is_active}, self._settings.max_queue)
+        require_room(key, self._store.jobs.active(), self._settings.max_queue)
 
     def enqueue(self, new: Job) -> Job:
-        key = new.spec.key
-        job = self.job(key)
-        if job is None or not job.is_active:
-            job = self._store.jobs.create(new, in_place_of=job)
-            self._unrecorded.pop(key, None)
-        if (joined := join(job, new)) != job:
-            job = self._store.jobs.update(joined)
-        self._own(key)
+        job = self._store.jobs.add_or_join(new)
+        end_standby = self._store.jobs.stand_by(job.key)
+        with self._mutex:
+            self._accepted.get(job.key, lambda: None)()
+            self._accepted[job.key] = end_standby
+        self._wake_dispatcher()
         return job
 
     def cancel(self, job: Job) -> None:
-        self._store.jobs.update(job, status="cancelled")
+        self._store.jobs.cancel(job)
 
     def forget(self, job: Job) -> None:
-        self._store.jobs.remove(job.spec.key)
+        self._store.jobs.remove(job.key, job.id)
 
     def adopt(self, key: str) -> None:
-        """Take the key's job over if its process is gone, or record its failure if the disk now takes that."""
-        if key not in self._owned:
-            with self._store.locks.changing(key):
-                if (job := self.job(key)) and job.is_active:
-                    self._own(key)
-                elif failed := self._unrecorded.get(key):
-                    with suppress(OSError):
-                        if job is failed:
-                            self._store.jobs.update(failed)
-                        del self._unrecorded[key]
+        if not self._takes_any_job and key not in self._adopted:
+            self._adopted.add(key)
+            self._wake_dispatcher()
 
     @contextmanager
     def listening(self, key: str, on_end: Callable[[], object]) -> Iterator[None]:
-        """Calls `on_end` from another thread when this process ends a job of the key. Other processes' are polled."""
-        self._listeners.add((key, on_end))
+        """Only the jobs that this process runs are announced."""
+        with self._mutex:
+            self._listeners.setdefault(key, set()).add(on_end)
         try:
             yield
         finally:
-            self._listeners.discard((key, on_end))
+            with self._mutex:
+                self._listeners[key].discard(on_end)
+                if not self._listeners[key]:
+                    del self._listeners[key]
 
     @property
     def is_draining(self) -> bool:
@@ -126,96 +119,130 @@ class LocalRunner:
         return not self.is_draining or (key in self._running and time.monotonic() < self._stop_at)
 
     def drain(self, seconds: float) -> None:
-        """Start no more builds, and give those that run this long. The rest stay on disk, for the next process."""
+        """The jobs that do not finish stay in the store, for the next process."""
         self._stop_at = min(self._stop_at, time.monotonic() + seconds)
 
     def close(self) -> None:
         if not self.is_draining:
             self.drain(0)
+        self._wake.set()
+        if self._dispatcher:
+            self._dispatcher.join()
         self._pool.shutdown()
+        while self._accepted:
+            self._accepted.popitem()[1]()
 
-    def _own(self, key: str) -> None:
-        if key in self._owned or self.is_draining or (ownership := self._store.locks.try_own_job(key)) is None:
-            return
-        self._owned.add(key)
-        self._pool.submit(self._drive, key, ownership)
+    def _wake_dispatcher(self) -> None:
+        with self._mutex:
+            if self._dispatcher is None and not self.is_draining:
+                self._dispatcher = threading.Thread(target=self._dispatch, name="dispatcher", daemon=True)
+                self._dispatcher.start()
+        self._wake.set()
 
-    def _drive(self, key: str, ownership: int) -> None:
+    def _dispatch(self) -> None:
+        while not self.is_draining:
+            self._wake.clear()
+            try:
+                while len(self._running) < self._settings.max_builds and (claimed := self._claim_next()):
+                    self._pool.submit(self._run_claimed, *claimed)
+            except Exception:
+                _log.exception("The queue cannot be read, and will be tried again")
+                time.sleep(1)
+            self._wake.wait(_POLL_SECONDS)
+
+    def _claim_next(self, only: str | None = None) -> tuple[Job, ExitStack] | None:
+        """Claim the first waiting job that this process should run. Closing the stack gives up the claim."""
+        with ExitStack() as claim:
+            if self.is_draining or not take_build_slot(self._settings.max_total_builds, claim):
+                return None
+            for job in self._waiting_jobs():
+                if only in (None, job.key) and self._should_run(job) and (release := self._try_claim(job)):
+                    claim.callback(self._running.discard, job.key)
+                    claim.callback(release)
+                    self._running.add(job.key)
+                    return job, claim.pop_all()
+        return None
+
+    def _try_claim(self, job: Job) -> Callable[[], None] | None:
         try:
-            # A loop, as the key can get a new job while a cancelled one is being stopped.
-            while job := self._next_job(key, ownership):
-                logs.context.set({"request_id": job.request_id, "key": key})
-                self._running.add(key)
+            return self._store.jobs.claim(job.key)
+        except OSError as error:
+            if job.status != "queued":  # Another process may be running it.
+                raise
+            self._fail(job, error)
+            return None
+
+    def _waiting_jobs(self) -> list[Job]:
+        """The active jobs that this process is not running. What it has noted about ended jobs is dropped."""
+        accepted, adopted = dict(self._accepted), set(self._adopted)
+        queue = self._store.jobs.queue() if self._takes_any_job or accepted or adopted else []
+        active = {job.key for job in queue}
+        self._adopted -= adopted - active
+        with self._mutex:
+            for key in accepted.keys() - active:
+                if self._accepted.get(key) is accepted[key]:  # Otherwise the key has got a new job meanwhile.
+                    self._accepted.pop(key)()
+        return [job for job in queue if job.key not in self._running]
+
+    def _should_run(self, job: Job) -> bool:
+        if job.key in self._accepted:
+            return True
+        if not (self._takes_any_job or job.key in self._adopted):
+            return False
+        # A job that no living process can run is taken too, so that it fails with the reason and does not wait for
+        # ever.
+        return self._builders.can_run(job) or not self._store.jobs.has_standby(job.key)
+
+    def _run_claimed(self, job: Job, claim: ExitStack) -> None:
+        log_as(job)
+        try:
+            with claim:
                 try:
                     self._run(job)
-                except BucketDownError:  # it was sat out for as long as the job was wanted here
+                except BucketDownError:  # The outage has outlasted the time in which the job was wanted here.
                     pass
                 except Exception as error:
                     self._fail(job, error)
-                self._announce_end(key)
-        except Exception:  # the disk fails; the job is taken over once it is well again
-            _log.exception("The job %s is let go", key)
-            if key in self._owned:
-                self._let_go(key, ownership)
-
-    def _next_job(self, key: str, ownership: int) -> Job | None:
-        with self._store.locks.changing(key):
-            if not self.is_draining and (job := self.job(key)) and job.is_active:
-                return job
-            self._let_go(key, ownership)
-            return None
-
-    def _let_go(self, key: str, ownership: int) -> None:
-        self._owned.discard(key)
-        self._running.discard(key)
-        with suppress(OSError):
-            self._store.locks.disown_job(key, ownership)
-
-    def _announce_end(self, key: str) -> None:
-        for listened_key, on_end in list(self._listeners):
-            if listened_key == key:
-                on_end()
+        except Exception:  # The disk is failing. The job is claimed again when it has recovered.
+            _log.exception("The job %s is given up for now", job.key)
+        with self._mutex:
+            listeners = list(self._listeners.get(job.key, ()))
+        for on_end in listeners:
+            on_end()
+        self._wake.set()
 
     def _run(self, job: Job) -> None:
-        store, key = self._store, job.spec.key
+        store, jobs, publisher = self._store, self._store.jobs, self._store.publisher
 
         def is_wanted() -> bool:
-            return time.monotonic() < self._stop_at and self._current(job) is not None
+            return time.monotonic() < self._stop_at and jobs.current(job) is not None
 
-        if not retry_while_down(lambda: self._begin(job), is_wanted):
+        if not retry_while_down(lambda: publisher.start(job), is_wanted):
             return
-        retry_while_down(lambda: store.fetch_inputs(self._current(job) or job), is_wanted)
-        if job.makes_engine and not (
-            (entry := retry_while_down(lambda: store.entries.manifest(key), is_wanted)) and keeps_engine(entry)
-        ):
-            _log.info("Building %s", key)
-            store.usage.count("builds")
-        else:
-            _log.info("Running %s, which builds no engine", key)
-            store.usage.count("other_jobs")
-        with durable.private_folder(store.layout) as folder:
+        job = jobs.current(job) or job  # Other requests may have joined it while it waited.
+        retry_while_down(lambda: publisher.fetch_inputs(jobs.current(job) or job), is_wanted)
+        entry = retry_while_down(lambda: store.entries.manifest(job.key), is_wanted) if job.kind == "engine" else None
+        builds_engine = job.kind == "engine" and not (entry and entry.keeps_engine)
+        _log.info("Building %s" if builds_engine else "Running %s, which builds no engine", job.key)
+        store.usage.count("builds" if builds_engine else "other_jobs")
+        with store.temporary_folder() as folder:
             with self._sharing_results(job):
                 result = run_in_worker(self._settings, job, folder, is_wanted=is_wanted)
-            retry_while_down(lambda: store.share_results(self._current(job) or job), is_wanted)
-            if self.is_draining and isinstance(result, Failure) and result.code == BuilderCrashedError.code:
-                return  # a service manager may have killed it, and that is no fault of the job's
-            if result is not None and (current := self._current(job)):
+            retry_while_down(lambda: publisher.share_results(jobs.current(job) or job), is_wanted)
+            if isinstance(result, Failure) and result.code == BuilderCrashedError.code and self.is_draining:
+                return  # A service manager may have killed the worker, which is no fault of the job.
+            if isinstance(result, Failure) and result.code == UnavailableError.code:
+                # The worker may have computed another key, because what this process remembers is out of date.
+                self._builders.forget()
+                store.summaries.forget(job.request)
+            if result is not None and (current := jobs.current(job)):
                 completed = retry_while_down(partial(self._complete, current, result, folder), is_wanted)
-                retry_while_down(lambda: self._finish(job, completed, folder), is_wanted)
-        store.space.trim(sparing=key)
-
-    def _begin(self, job: Job) -> bool:
-        """False if there is nothing left for a worker to do."""
-        key = job.spec.key
-        with self._store.locks.changing(key):
-            if not (current := self._current(job)) or reuse_entry(self._store, key, current.request.options):
-                return False
-            self._store.jobs.update(current, status="building")
-            return True
+                retry_while_down(lambda: publisher.finish(job, completed, folder), is_wanted)
+        store.trim(sparing=job.key)
 
     @contextmanager
     def _sharing_results(self, job: Job) -> Iterator[None]:
-        """A table reaches the bucket while the build goes on. In a thread, so that the worker stays watched."""
+        """Send a job's calibration table to the bucket while its build goes on, so that other nodes can use it."""
         if self._settings.bucket is None:
             yield
             return
@@ -223,8 +250,8 @@ class LocalRunner:
 
         def share() -> None:
             while not ended.wait(_SHARE_SECONDS):
-                with suppress(TrtcacheError, OSError):  # it is done once more at the end
-                    self._store.share_results(job)
+                with suppress(TrtcacheError, OSError):  # The results are sent once more when the worker has ended.
+                    self._store.publisher.share_results(job)
 
         (thread := threading.Thread(target=share, name="share", daemon=True)).start()
         try:
@@ -233,80 +260,30 @@ class LocalRunner:
             ended.set()
             thread.join()
 
-    def _finish(self, job: Job, result: Result, folder: Path) -> None:
-        key = job.spec.key
-        if isinstance(result, PartitionResult):
-            self._store.send_ahead(key, folder, result.files)
-        elif (
-            isinstance(result, EngineResult)
-            and (current := self._current(job))
-            and current.request.options.use_static_engine
-        ):
-            self._store.send_ahead(key, folder, {engine_name(key): result.engine})
-        with self._room_for(job, result, folder), self._store.locks.changing(key):
-            if current := self._current(job):
-                self._settle(current, result, folder)
-
-    @contextmanager
-    def _room_for(self, job: Job, result: Result | None, folder: Path) -> Iterator[None]:
-        if isinstance(result, Failure):
-            with self._store.locks.space():  # its uploads may be dropped, but not under a job that is being accepted
-                yield
-            return
-        if not isinstance(result, EngineResult | PartitionResult) or not (current := self._current(job)):
-            yield
-            return
-        size = size_of(folder) + size_of(self._store.layout.job(job.spec.key))
-        if isinstance(result, EngineResult):
-            size += len(str(result.info)) - (0 if current.request.options.use_static_engine else result.engine.size)
-        claim = self._store.space.claim(size, "an engine", finishing=job.spec.key)
-        try:
-            yield
-        finally:
-            claim.unlink(missing_ok=True)
-
-    def _settle(self, job: Job, result: Result, folder: Path) -> None:
-        if isinstance(result, EngineResult | PartitionResult):
-            publish_outcome(self._store, job, result, folder)
-            self._store.usage.count("build_seconds", result.seconds)
-            _log.info("Built %s in %.1f s", job.spec.key, result.seconds)
-            return
-        if isinstance(result, AlreadyStored):
-            if job.makes_engine:
-                reuse_entry(self._store, job.spec.key, job.request.options)
-            else:
-                self._store.jobs.remove(job.spec.key)
-            return
-        if result.code == UnavailableError.code:
-            # The worker may have come to another key than this process did from what it remembers.
-            self._host.forget()
-            self._store.summaries.forget(job.request)
-        record_failure(self._store, job, result)
-        _log.info("Build %s failed with %s", job.spec.key, result.code)
-
     def _fail(self, job: Job, error: Exception) -> None:
         traceback = None if isinstance(error, TrtcacheError) else error
-        _log.error("Build %s could not be run or published: %s", job.spec.key, error, exc_info=traceback)
+        _log.error("Build %s could not be run or published: %s", job.key, error, exc_info=traceback)
         if isinstance(error, OSError):
-            failure = Failure.of(durable.disk_error(error))
-        elif isinstance(error, TrtcacheError):
-            failure = Failure.of(error)
-        else:
-            failure = Failure.of(UnavailableError(f"The job could not be run: {error!r}. See the service's log."))
-        try:
-            with self._store.locks.changing(job.spec.key):
-                if not (current := self._current(job)):
-                    return
-                if (entry := self._store.whole_entry(job.spec.key)) and keeps_engine(entry):
-                    # The fault came after the rename, so there may be nothing to report.
-                    with suppress(OSError, BucketDownError):
-                        if reuse_entry(self._store, job.spec.key, current.request.options):
-                            return
-                record_failure(self._store, current, failure)
-        except (OSError, BucketDownError):
-            self._unrecorded[job.spec.key] = job.model_copy(update={"status": "failed", "error": failure})
+            error = disk_error(error)
+        if not isinstance(error, TrtcacheError):
+            error = UnavailableError(f"The job could not be run: {error!r}. See the service's log.")
+        self._store.publisher.fail(job, Failure.of(error))
 
-    def _current(self, job: Job) -> Job | None:
-        """The job as it is now, unless it was cancelled or replaced."""
-        current = self.job(job.spec.key)
-        return current if current and current.id == job.id and current.is_active else None
+
+def take_build_slot(limit: int | None, claim: ExitStack) -> bool:
+    """Take one of the `limit` slots that all processes of a server share, until `claim` is closed.
+
+    A slot is an abstract Unix socket name. The kernel frees it when its process dies, and it leaves no file behind.
+    """
+    server = (multiprocessing.parent_process() or multiprocessing.current_process()).pid
+    namespace = limit and Path("/proc/self/ns/pid").stat().st_ino  # Containers can share a network, but not pids.
+    for number in range(limit or 0):
+        slot = socket.socket(socket.AF_UNIX)
+        try:
+            slot.bind(f"\0trtcache-build-slot-{namespace}-{server}-{number}")
+        except OSError:
+            slot.close()
+        else:
+            claim.enter_context(slot)
+            return True
+    return limit is None

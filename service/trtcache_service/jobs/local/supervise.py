@@ -9,21 +9,19 @@ from pathlib import Path
 
 from trtcache.errors import BuilderCrashedError, BuildTimeoutError, OutOfMemoryError
 from trtcache.record import Failure
-from trtcache.store.jobs import Job
-from trtcache_service.build.outcome import Fallback, Result
+from trtcache.store.job import Job, Result
 from trtcache_service.build.process import memory
-from trtcache_service.build.process.fork_server import Child, describe_exit, start_fork_server
+from trtcache_service.build.process.fork_server import Child, describe_exit
 from trtcache_service.jobs.local import worker
+from trtcache_service.jobs.local.worker import Fallback
 from trtcache_service.settings import Settings
-
-__all__ = ["run_in_worker", "start_fork_server"]
 
 _POLL_SECONDS = 0.05
 _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL}
 
 
 def run_in_worker(settings: Settings, job: Job, folder: Path, is_wanted: Callable[[], bool]) -> Result | None:
-    """None if the job stopped being wanted. The worker is dead when this returns."""
+    """Run a job in a new process. Returns None if `is_wanted` turns false. The process has ended when this returns."""
     supervisor = _Supervisor(settings, job, folder, is_wanted)
     result = supervisor.run()
     # A second worker looks for the node that crashed the first.
@@ -48,7 +46,7 @@ class _Supervisor:
             except (EOFError, OSError):
                 return self._fallback or self._death(child.exit_code())
             finally:
-                with suppress(ProcessLookupError):  # what it has started goes with it
+                with suppress(ProcessLookupError):  # This also kills the worker's own children.
                     os.killpg(child.pid, signal.SIGKILL)
 
     def _await_result(self, child: Child) -> Result | None:

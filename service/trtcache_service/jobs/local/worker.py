@@ -1,4 +1,4 @@
-"""The worker process: it runs one job's pipeline and sends back the outcome."""
+"""The worker process, which runs the pipeline for one job and sends back its result."""
 
 import faulthandler
 import os
@@ -6,36 +6,44 @@ import shutil
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from trtcache.errors import BuildFailedError, OutOfMemoryError, TrtcacheError
 from trtcache.record import Failure
-from trtcache.store.durable import disk_error
-from trtcache.store.jobs import Job
+from trtcache.store.job import Job, Result
 from trtcache.store.store import Store
-from trtcache_service.build.outcome import Fallback, Result
+from trtcache.support.durable import disk_error
 from trtcache_service.build.process.log import BuildLog
 from trtcache_service.settings import Settings
 
 
+@dataclass(frozen=True)
+class Fallback:
+    """The failure to report if the worker is stopped while it looks for a failure's cause. None withdraws it."""
+
+    failure: Failure | None
+
+
 def main(settings: Settings, job: Job, folder: Path, crash: Failure | None, results: Connection) -> None:
-    """With `crash`, an earlier worker of this job has crashed, and this one is to find out on what."""
-    os.setpgid(0, 0)  # Ctrl-C is for the parent. Not a new session, whose share of the CPU would ignore niceness.
+    """Run a job. With `crash`, an earlier worker has crashed on it, and this one is to find the node at fault."""
+    # A process group of its own keeps Ctrl-C away. A new session would too, but its CPU share would ignore niceness.
+    os.setpgid(0, 0)
     store = Store(settings.cache_dir, settings.index_dir)
-    key = job.spec.key
+    key = job.key
     if crash:
         progress = store.jobs.latest_progress(key)
-        if progress is None or progress.step not in ("parse", "build"):  # It was not TensorRT, on this model.
+        if progress is None or progress.step not in ("parse", "build"):  # The crash was not in TensorRT.
             results.send(crash)
             return
         _empty(folder)
     with (
-        suppress(FileNotFoundError),  # the job was removed while this process started
+        suppress(FileNotFoundError),  # The job was removed while this process started.
         store.jobs.log_path(key).open("ab", buffering=0) as log,
         store.jobs.events_path(key).open("ab", buffering=0) as events,
     ):
-        # TensorRT and ONNX Runtime also write straight to these.
+        # TensorRT and ONNX Runtime also write directly to standard output and error.
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
         faulthandler.enable(2)
@@ -60,7 +68,7 @@ def _run(
     crash: Failure | None,
     results: Connection,
 ) -> Result:
-    # Heavy, and the server imports this module too.
+    # These are slow to import, and the server imports this module too.
     from trtcache_service.build.pipeline import run_job
     from trtcache_service.build.steps.context import BuildContext
 

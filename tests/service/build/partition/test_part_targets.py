@@ -6,8 +6,8 @@ from tests.service.build.partition.helpers import floats, parsed
 from tests.support.machine import H100, L4, TEN, Machine
 from tests.support.server import Server
 from trtcache.options import TargetOptions
-from trtcache.store.layout import MANIFEST
-from trtcache.store.manifest import EngineManifest
+from trtcache.store.manifests import EngineManifest
+from trtcache.store.names import MANIFEST
 
 _PARTITION = {"partition": True}
 

@@ -1,0 +1,1 @@
+"""The files of a cache directory: their layout, atomic writes, locks and verification."""

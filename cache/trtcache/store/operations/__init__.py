@@ -1,0 +1,1 @@
+"""The operations that `Store` offers, grouped by subject. Each takes the locks that it needs."""

@@ -1,0 +1,1 @@
+"""Keeping a cache directory small and intact: the size limit, eviction, pruning and verifying."""
