@@ -18,7 +18,8 @@ def test_a_wait_takes_over_the_parts_of_a_stopped_command_and_shows_their_progre
     with LocalCache(Settings(cache_dir=tmp_path / "cache")) as cache:
         with monkeypatch.context() as stopped:
             key = cache.build(Submission(path, {"partition": True}), wait=False).key
-            stopped.setattr(cache.runner, "_own", lambda _: None)  # so the part's job is left with no process
+            # The part's job is stored, but this process does not run it.
+            stopped.setattr(cache.runner, "enqueue", cache.store.jobs.add_or_join)
             while not (record := cache.record(key)).parts:
                 assert record.is_active
                 time.sleep(0.05)
