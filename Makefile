@@ -30,9 +30,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
-# Needs nginx, wrk and curl. One row alone: make bench ARGS="--rows download"
-bench: $(VENV)/.runtime
+# Needs nginx, wrk, curl and weed. To measure single rows, run one of the scripts with --rows.
+bench: $(VENV)/.dev
 	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python benchmarks/rollout.py
+	$(BIN)/python benchmarks/bucket.py
 	$(BIN)/python benchmarks/service.py $(ARGS)
 
 clean:

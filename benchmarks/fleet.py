@@ -46,7 +46,7 @@ class FleetBenchmark(Benchmark):
                 yield from getattr(self, name)()
 
     def hits(self):
-        posts = medians(*(self.rate(f"{it.url}/engines", body=self.hit) for it in self.pair), rounds=3)
+        posts = medians(*(self.rate(f"{it.url}/engines", bodies=[self.hit]) for it in self.pair), rounds=3)
         yield row("Hit by digest on a warm node", "≥ 0.8", *posts, "one machine", "{:,.0f}/s")
 
     def builds(self):

@@ -59,3 +59,12 @@ def write_products(folder, layers=9, width=8192):
         _model(nodes, _tensor("h0", 1, width), _tensor(f"h{layers}", 1, width), weights)
     )
     return folder / "model.onnx"
+
+
+def write_chain(path, nodes, seed):
+    """A chain of additions. Each seed gives other weights, and so another key."""
+    random = np.random.default_rng(seed)
+    weights = [numpy_helper.from_array(random.random(8, np.float32), f"w{index}") for index in range(nodes)]
+    chain = [helper.make_node("Add", [f"h{index}", f"w{index}"], [f"h{index + 1}"]) for index in range(nodes)]
+    path.write_bytes(_model(chain, _tensor("h0", 1, 8), _tensor(f"h{nodes}", 1, 8), weights))
+    return path

@@ -2,15 +2,18 @@
 
 import json
 import os
+import random
 import re
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 COMMAND = str(Path(sys.executable).with_name("trtcache"))
 
@@ -27,6 +30,8 @@ import sys, pathlib, fastapi, uvicorn
 app, hit, info = fastapi.FastAPI(), pathlib.Path("hit").read_bytes(), pathlib.Path("info").read_bytes()
 @app.post("/engines")
 async def post(): return fastapi.Response(hit, media_type="application/json")
+@app.get("/aliases/{name}")
+async def resolve(name: str): return fastapi.Response(hit, media_type="application/json")
 @app.get("/info")
 async def get(): return fastapi.Response(info, media_type="application/json")
 uvicorn.run(app, port=int(sys.argv[1]), access_log=False)
@@ -60,6 +65,14 @@ class Server:
         ]
         return json.loads(curl(f"{self.url}/engines?wait=600", *(f"-F{part}" for part in parts)))
 
+    def cpu_seconds(self):
+        """The CPU time of the server and of all its child processes, living or ended."""
+        total = 0
+        for process in [main := psutil.Process(self.pid), *main.children(recursive=True)]:
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
+        return total
+
     def builds(self):
         return int(float(re.search(rb"^trtcache_builds_total (.*)", self.get("/metrics"), re.MULTILINE)[1]))
 
@@ -89,9 +102,10 @@ def _running(command_for, folder, probe):
             process.terminate()
 
 
-def trtcache(cache):
-    """With its defaults, so it writes a line of log for each request, which the peers do not."""
-    return _running(lambda port: [COMMAND, "serve", f"--port={port}", f"--cache-dir={cache}"], cache.parent, "/readyz")
+def trtcache(cache, *flags):
+    """It has its default settings, so it logs each request, which the peers do not."""
+    command = [COMMAND, "serve", f"--cache-dir={cache}", *flags]
+    return _running(lambda port: [*command, f"--port={port}"], cache.parent, "/readyz")
 
 
 def nginx(folder):
@@ -106,15 +120,17 @@ def bare_fastapi(folder):
     return _running(lambda port: [sys.executable, "-c", _BARE_FASTAPI, str(port)], folder, "/info")
 
 
-def wrk(folder, url, *, connections, seconds, body=None, paths=()):
-    """Requests and bytes for each second, and the 99th percentile in milliseconds."""
+def wrk(folder, url, *, connections, seconds, bodies=(), paths=()):
+    """Requests and bytes a second, and the 99th percentile in ms. Each request has a random body or path."""
     script = _REPORT
-    if body:
-        script += f'wrk.method = "POST"; wrk.headers["Content-Type"] = "application/json"; wrk.body = [==[{body}]==]\n'
-    if paths:
-        (folder / "paths").write_text("\n".join(paths))
-        script += 'paths = {}; for path in io.lines("paths") do table.insert(paths, path) end\n'
-        script += "request = function() return wrk.format(nil, paths[math.random(#paths)]) end\n"
+    if bodies:
+        script += 'wrk.method = "POST"; wrk.headers["Content-Type"] = "application/json"\n'
+    if bodies or paths:
+        (folder / "lines").write_text("\n".join(bodies or paths))
+        script += 'lines = {}; for line in io.lines("lines") do table.insert(lines, line) end\n'
+        script += f"math.randomseed({random.randrange(2**31)})\n"
+        arguments = "nil, nil, nil, " if bodies else "nil, "
+        script += f"request = function() return wrk.format({arguments}lines[math.random(#lines)]) end\n"
     (folder / "wrk.lua").write_text(script)
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-swrk.lua", url]
     result = json.loads(subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout.splitlines()[-1])

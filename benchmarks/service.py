@@ -5,7 +5,6 @@ Contenders take turns, and each figure is a median.
 """
 
 import argparse
-import hashlib
 import json
 import os
 import shutil
@@ -23,11 +22,8 @@ from pathlib import Path
 
 import psutil
 import servers
+from filling import digest, fill
 from models import write_products, write_resnet50
-
-from trtcache.store.disk.layout import Layout
-from trtcache.store.names import MANIFEST
-from trtcache.store.store import Store
 
 SHAPES = {"min": [1, 3, 224, 224], "opt": [8, 3, 224, 224], "max": [32, 3, 224, 224]}
 OPTIONS = {"profiles": [{"input": SHAPES}]}
@@ -44,11 +40,6 @@ def timed(work):
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
-
-
-def digest(path):
-    with path.open("rb") as file:
-        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
 def row(work, target, ours, theirs, peer, form):
@@ -103,11 +94,9 @@ class Benchmark:
         work = f"Download of a {size / 1e6:.0f} MB engine, 4 connections"
         yield row(work, "≥ 1.0", ours / 1e9, theirs / 1e9, "nginx with sendfile", "{:.2f} GB/s")
 
-    def hits(self):
+    def info(self):
         with self.beside_bare_fastapi() as (server, bare, key):
-            posts = medians(*(self.rate(f"{it.url}/engines", body=self.hit) for it in (server, bare)))
             infos = medians(self.rate(f"{server.url}/engines/{key}/info"), self.rate(f"{bare.url}/info"))
-        yield row("Hit by digest", "≥ 0.5", *posts, "bare FastAPI", "{:,.0f}/s")
         yield row("`GET /info`", "≥ 0.5", *infos, "bare FastAPI", "{:,.0f}/s")
 
     def cold(self):
@@ -140,8 +129,7 @@ class Benchmark:
 
         with self.beside_bare_fastapi() as (server, bare, _), ThreadPoolExecutor() as pool:
             # The bare route is another process, so what the load does to it is the machine's doing.
-            p99s = [self.rate(f"{it.url}/engines", "p99", connections=1, body=self.hit) for it in (server, bare)]
-            idle = medians(*p99s, rounds=15)
+            p99s = [self.rate(f"{it.url}/engines", "p99", connections=1, bodies=[self.hit]) for it in (server, bare)]
             loads = [
                 pool.submit(repeat, lambda: servers.curl("-T", weights, f"{server.url}/blobs/{weights_digest}")),
                 pool.submit(repeat, lambda: server.post(self.fine_tuned(), OPTIONS)),
@@ -154,25 +142,24 @@ class Benchmark:
                 stop.set()
             for load in loads:
                 load.result()
-        yield row("p99 of hits, during builds and 2.4 GB uploads", "≤ 10", busy[0], idle[0], "idle", "{:.2f} ms")
-        yield row("p99 of a bare FastAPI route, beside that load", "", busy[1], idle[1], "idle", "{:.2f} ms")
+        yield row("p99 of hits, during builds and 2.4 GB uploads", "≤ 1.25", *busy, "bare FastAPI", "{:.2f} ms")
 
     def entries(self):
-        model = write_products(self.folder / "small", layers=1, width=32)
-        weights = model.with_name("weights.bin")
-        hit = json.dumps({"model": digest(model), "external_data": {weights.name: digest(weights)}})
-
         def start(cache):
             with servers.trtcache(cache) as server:
                 return server.start_seconds
 
         with self.fresh_cache() as many, self.fresh_cache() as few:
-            paths = {cache: _fill(cache, total, model, weights) for cache, total in ((many, 100_000), (few, 1000))}
+            filled = {many: fill(many, 100_000), few: fill(few, 1000)}
+            # Both servers are asked about 1,000 of their keys, so that only the size of the cache differs.
+            paths = {cache: [f"/engines/{key}" for key in it.keys[:1000]] for cache, it in filled.items()}
             starts = medians(lambda: start(many), lambda: start(few))
             with servers.trtcache(many) as large, servers.trtcache(few) as small:
                 both = {many: large.url, few: small.url}
                 rates = {
-                    "hit": medians(*(self.rate(f"{url}/engines", body=hit) for url in both.values())),
+                    "hit": medians(
+                        *(self.rate(f"{url}/engines", bodies=filled[it].requests[:1000]) for it, url in both.items())
+                    ),
                     "record of a random key": medians(*(self.rate(both[it], paths=paths[it]) for it in both)),
                     "page of 100": medians(*(self.rate(f"{url}/engines", connections=1) for url in both.values())),
                 }
@@ -204,31 +191,7 @@ class Benchmark:
         yield f"{len(records)} equal uploads at once, to two servers", "1 build, 1 digest", result, "", ""
 
 
-def _fill(cache, total, model, weights):
-    """Copies one real entry under other keys, as far as `total`. Returns the paths of their records."""
-    with servers.trtcache(cache) as server:
-        key = server.post(model, {}, weights)["key"]
-    store = Store(cache)
-    layout = Layout(cache)
-    manifest = store.entries.manifest(key)
-    contents = {name: (layout.entry(key) / name).read_bytes() for name in manifest.files}
-    others = [hashlib.sha256(str(number).encode()).hexdigest() for number in range(total - 1)]
-    for other in others:
-        (folder := layout.entry(other)).mkdir(parents=True)
-        for name, content in contents.items():
-            (folder / name.replace(key, other)).write_bytes(content)
-        files = {name.replace(key, other): it for name, it in manifest.files.items()}
-        copy = manifest.model_copy(update={"spec": manifest.spec.model_copy(update={"key": other}), "files": files})
-        (folder / MANIFEST).write_bytes(copy.dump())
-    for path in cache.glob("v1/index.sqlite*"):
-        path.unlink()
-    time.sleep(2)  # the index trusts no younger folder
-    print(f"The index of {total:,} entries took {timed(store.open):.1f} s to rebuild", file=sys.stderr)
-    store.close()
-    return [f"/engines/{other}" for other in others]
-
-
-ROWS = ("download", "hits", "cold", "latency", "entries", "memory", "race")
+ROWS = ("download", "info", "cold", "latency", "entries", "memory", "race")
 
 
 def main():

@@ -49,14 +49,24 @@ class Watch:
     def holds(self) -> bool:
         """Whether no watched file has changed, gone or appeared."""
         try:
-            if self._present:  # Unlike a stat, an open makes an NFS client ask its server.
-                os.close(os.open(self._present[0][0], os.O_RDONLY))
-            for path, state in self._present:
-                if state_of(os.stat(path)) != state:  # noqa: PTH116
+            for place, (path, state) in enumerate(self._present):
+                if state_of(os.stat(path) if place else _revalidated_status(path)) != state:  # noqa: PTH116
                     return False
         except OSError:
             return False
-        return not any(os.access(path, os.F_OK) for path in self._absent)
+        for path in self._absent:  # noqa: SIM110  (A generator would take longer than the calls.)
+            if os.access(path, os.F_OK):
+                return False
+        return True
 
     def __len__(self) -> int:
         return len(self._present) + len(self._absent)
+
+
+def _revalidated_status(path: str) -> os.stat_result:
+    """Unlike a stat, an open makes an NFS client ask its server. That is done for the first file of each watch."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)

@@ -9,6 +9,7 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from trtcache_service.api.docs_page import add_docs_page
+from trtcache_service.api.from_memory import FromMemory
 from trtcache_service.api.gateway import Gateway
 from trtcache_service.api.metrics import Metrics
 from trtcache_service.api.openapi import add_referenced_schemas
@@ -37,9 +38,8 @@ class _App(FastAPI):
 
     def build_middleware_stack(self) -> ASGIApp:
         """The gateway is outside FastAPI's own layers, so that even FastAPI's answer to a crash has a request id."""
-        return Gateway(
-            super().build_middleware_stack(), self.state.settings, self.state.metrics, lambda: self.state.service
-        )
+        app = FromMemory(super().build_middleware_stack(), lambda: self.state.service)
+        return Gateway(app, self.state.settings, self.state.metrics)
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
@@ -69,9 +69,6 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.state.metrics = Metrics()
     add_problem_handlers(app)
     add_docs_page(app)
-    # Routes are tried in order, so those that a rollout calls most often come first.
-    for router in (engines.remembering, aliases.remembering, files.remembering):
-        app.include_router(router)
     for routes in (engines, files, exports, calibrations, analyses, aliases, blobs, status, upkeep, web):
         app.include_router(routes.router)
     return app

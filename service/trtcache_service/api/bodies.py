@@ -28,7 +28,7 @@ _Answer = TypeVar("_Answer")
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
 
-def _idle_error(seconds: float) -> RequestTimeoutError:
+def idle_error(seconds: float) -> RequestTimeoutError:
     return RequestTimeoutError(
         f"Nothing of the body arrived for {seconds:g} seconds. Send it again, or raise --idle-timeout."
     )
@@ -41,19 +41,10 @@ async def _chunks(request: Request, idle_seconds: float) -> AsyncIterator[bytes]
             async with asyncio.timeout(idle_seconds):
                 chunk = await anext(stream, None)
         except TimeoutError:
-            raise _idle_error(idle_seconds) from None
+            raise idle_error(idle_seconds) from None
         if chunk is None:
             return
         yield chunk
-
-
-async def read_small_body(request: Request, idle_seconds: float) -> bytes:
-    """Read a whole body. The request keeps it, so it can be read again."""
-    try:
-        async with asyncio.timeout(idle_seconds):
-            return await request.body()
-    except TimeoutError:
-        raise _idle_error(idle_seconds) from None
 
 
 def _declared_size(request: Request) -> int:

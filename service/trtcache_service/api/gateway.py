@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections.abc import Callable
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,7 +12,6 @@ from trtcache_service import logs
 from trtcache_service.api.access import create_guard
 from trtcache_service.api.metrics import Metrics
 from trtcache_service.api.problems import problem_response
-from trtcache_service.engines.service import EngineService
 from trtcache_service.settings import Settings
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
@@ -21,10 +19,7 @@ _KEY = re.compile(r"/(?:engines|calibrations)/([0-9a-f]{64})")
 
 
 class Gateway:
-    def __init__(
-        self, app: ASGIApp, settings: Settings, metrics: Metrics, service: Callable[[], EngineService]
-    ) -> None:
-        self._service = service
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app = app
         self._guard = create_guard(settings)
         self._metrics = metrics
@@ -35,7 +30,6 @@ class Gateway:
             return
         started, method, path = time.perf_counter(), scope["method"], scope["path"]
         scope["header_map"] = headers = dict(scope["headers"])
-        scope["service"] = self._service()
         request_id = headers.get(b"x-request-id", b"")
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = os.urandom(8).hex().encode()

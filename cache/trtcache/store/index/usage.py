@@ -34,9 +34,13 @@ class Usage:
             self.on_count(name, amount)
 
     def count_hit(self, key: str, build_seconds: float) -> None:
-        self.note("engines", key)
-        self.count("hits")
-        self.count("seconds_saved", build_seconds)
+        with self._mutex:
+            self._uses["engines", key] = time.time_ns()
+            self._amounts["hits"] += 1
+            self._amounts["seconds_saved"] += build_seconds
+        if self.on_count:
+            self.on_count("hits", 1)
+            self.on_count("seconds_saved", build_seconds)
 
     def flush(self) -> None:
         """Write the batch. A last use is stored as the item's modification time, which other machines see too."""

@@ -38,13 +38,16 @@ class Entries:
         """An entry whose engine is intact. An entry with a damaged engine is set aside, and None is returned."""
         if self._tier:  # Each file from a bucket is verified when it is opened.
             return self._tier.manifest(key)
-        if self._folders.fault(key) is not None:
-            with self._directory.locks.changing(key):  # The entry may have been in the middle of a change.
-                if fault := self._folders.fault(key):
-                    self._directory.set_aside(key, fault)
-                    return None
-        manifest = self._folders.manifest(key)
-        # The entry may have been published since the check above.
+        if (manifest := self._folders.manifest(key)) and self._folders.essential_fault(manifest) is None:
+            return manifest
+        if not self._layout.entry(key).exists():
+            return None
+        with self._directory.locks.changing(key):  # The entry may have been in the middle of a change.
+            if fault := self._folders.fault(key):
+                self._directory.set_aside(key, fault)
+                return None
+            manifest = self._folders.manifest(key)
+        # Without working locks, another entry may have been published since the check.
         return manifest if manifest and self._folders.essential_fault(manifest) is None else None
 
     def labels(self, key: str) -> dict[str, str]:

@@ -13,13 +13,10 @@ from trtcache.section import Section
 from trtcache.store.operations.references import ExpectedState
 from trtcache_service.api.bodies import json_body
 from trtcache_service.api.dependencies import Service
-from trtcache_service.api.memory_route import MemoryFirstRoute, json_response, remember
+from trtcache_service.api.from_memory import json_response, remember
 from trtcache_service.api.problems import documented
 
 router = APIRouter(prefix="/aliases", tags=["aliases"], responses=documented(422, 503))
-remembering = APIRouter(
-    prefix="/aliases", tags=["aliases"], responses=documented(422, 503), route_class=MemoryFirstRoute
-)
 
 
 class AliasRequest(Section):
@@ -68,7 +65,7 @@ async def put_alias(request: Request, response: Response, service: Service, name
     return alias
 
 
-@remembering.get(
+@router.get(
     "/{name}", summary="The record of the engine that loads on a node", response_model=Record, responses=documented(404)
 )
 def resolve_alias(request: Request, service: Service, name: _Name, node: Annotated[Node, Query()]) -> Response:

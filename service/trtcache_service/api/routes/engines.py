@@ -19,18 +19,15 @@ from trtcache.store.names import checked_key
 from trtcache_service import logs
 from trtcache_service.api.bodies import build_request, submit_when_read
 from trtcache_service.api.dependencies import DryRun, Key, Service, Wait, Waits
-from trtcache_service.api.memory_route import MemoryFirstRoute, json_response, remember
+from trtcache_service.api.from_memory import json_response, remember
 from trtcache_service.api.openapi import BUILD_BODY
 from trtcache_service.api.problems import documented
 from trtcache_service.engines.ticket import Ticket
 
 router = APIRouter(prefix="/engines", tags=["engines"], responses=documented(422, 503))
-remembering = APIRouter(
-    prefix="/engines", tags=["engines"], responses=documented(422, 503), route_class=MemoryFirstRoute
-)
 
 
-@remembering.post(
+@router.post(
     "",
     response_model=Record,
     summary="Find or build an engine",
@@ -86,9 +83,7 @@ def list_engines(
     return service.page(Filter(status, graph_hash, precision, target or [], label or [], sha256, q), cursor, limit)
 
 
-@remembering.get(
-    "/{key}", summary="The record, also of a failed build", response_model=Record, responses=documented(404)
-)
+@router.get("/{key}", summary="The record, also of a failed build", response_model=Record, responses=documented(404))
 async def get_engine(request: Request, service: Service, waits: Waits, key: Key, wait: Wait = 0) -> Response:
     response = json_response(record := await waits.for_end(request, service.record, key, wait))
     if record.status == "ready" and not record.lacks_table:

@@ -9,15 +9,12 @@ from fastapi.responses import PlainTextResponse
 from trtcache.store.names import engine_name
 from trtcache_service.api.dependencies import Key, Service
 from trtcache_service.api.downloads import BYTES, answer_without_bytes, download
-from trtcache_service.api.memory_route import MemoryFirstRoute, remember
+from trtcache_service.api.from_memory import remember
 from trtcache_service.api.openapi import INFO_SCHEMA
 from trtcache_service.api.problems import documented
 from trtcache_service.engines.answers import MAX_BODY_BYTES
 
 router = APIRouter(prefix="/engines/{key}", tags=["files"], responses=documented(404, 409, 422, 503))
-remembering = APIRouter(
-    prefix="/engines/{key}", tags=["files"], responses=documented(404, 409, 422, 503), route_class=MemoryFirstRoute
-)
 
 _BYTES_CONTENT = {"content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}
 _BLOB_ROUTE: dict[str, Any] = {
@@ -57,7 +54,7 @@ def get_blob(
     return download(request, opened, BYTES, cache_control, lambda size: store.usage.count("bytes_sent", size))
 
 
-@remembering.get(
+@router.get(
     "/info",
     summary="The fused layers, in the inspector's shape",
     response_class=Response,
