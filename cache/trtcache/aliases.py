@@ -1,7 +1,8 @@
 """Aliases, which are movable names that point to one engine per target, and choosing the engine for a machine."""
 
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Annotated
 
@@ -23,6 +24,10 @@ from trtcache.section import AnyCase, Section
 from trtcache.target import Target, gpu_model
 
 MAX_ENGINES = 256
+MAX_MEMBERS = 64
+MAX_MESSAGE_LENGTH = 1000
+WHOLE = ""  # An alias without members counts as having this one member.
+_MEMBER = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,99}(:[a-z0-9][a-z0-9._-]{0,99})?")
 
@@ -37,8 +42,40 @@ def alias_name(text: str) -> str:
     return name
 
 
+def member_name(text: str) -> str:
+    """Check and normalise a member's name, which becomes a file's name when the alias is pulled."""
+    if not _MEMBER.fullmatch(name := text.strip().lower()):
+        raise InvalidOptionsError(
+            f"{text!r:.100} cannot name a member. Use up to 64 letters, digits, _ and -, such as encoder."
+        )
+    return name
+
+
+# These are the keys of an alias's engines, or the keys of each member's engines.
+AliasKeys = Sequence[str] | Mapping[str, Sequence[str]]
+
+
+class AliasedPart(BaseModel):
+    index: int
+    key: str | None = Field(description="An engine part's key. Null for a part that stays ONNX.")
+    sha256: str = Field(description="The SHA-256 of the part's engine, or of its ONNX file.")
+    data_sha256: str | None = Field(None, description="The SHA-256 of an ONNX part's weights, if it has over 2 GB.")
+
+
+def digest_of_parts(parts: Sequence[AliasedPart]) -> str:
+    """One SHA-256 that stands for all the files of a partitioned model."""
+    lines = (f"{it.index} {it.key or '-'} {it.sha256} {it.data_sha256 or '-'}\n" for it in parts)
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
 class AliasedEngine(BaseModel):
     key: str
+    sha256: str | None = Field(
+        None,
+        description="The engine's SHA-256 when the revision was made, or a digest of `parts`. Null in a revision of "
+        "trtcache 0.1.",
+    )
+    parts: list[AliasedPart] = Field([], description="A partitioned model's parts.", exclude_if=lambda it: not it)
     target: Target
     version_compatible: bool = False
     min_compute_capability: str | None = Field(
@@ -52,6 +89,12 @@ class AliasedEngine(BaseModel):
     def default_capabilities(self) -> list[str]:
         """The compute capabilities that the engine loads on if its target names none."""
         return [it for it in DEFAULT_CAPABILITIES if is_new_enough(it, self.min_compute_capability)]
+
+    @property
+    def slot(self) -> str:
+        """Where the engine loads. An alias, or a member of one, has at most one engine for each slot."""
+        # For the default GPUs, an FP8 engine and an FP16 one have one target, but load in different places.
+        return f"{self.target.model_dump_json()} {[] if self.target.compute_capability else self.default_capabilities}"
 
     def describe(self) -> str:
         target, defaults = self.target, self.default_capabilities
@@ -68,8 +111,16 @@ class Revision(BaseModel):
     revision: int = Field(
         description="The revision's number. It counts from 1, is never reused for a name, and serves as the ETag."
     )
-    engines: list[AliasedEngine] = Field(description="Empty where the alias was deleted, or this revision is damaged.")
+    engines: list[AliasedEngine] = Field(
+        description="Empty where the alias has members, was deleted, or this revision is damaged."
+    )
+    # Members are not listed in `engines`, where an older client would take one of them for the whole.
+    members: dict[str, list[AliasedEngine]] = Field(
+        {}, description="The engines of each member, in place of `engines`.", exclude_if=lambda value: not value
+    )
     updated_at: datetime
+    actor: str | None = Field(None, description="The name of the token or local user that made the revision.")
+    message: str | None = None
     damaged: bool = Field(
         False,
         description="The revision's file is damaged, so its engines are not known.",
@@ -77,13 +128,37 @@ class Revision(BaseModel):
     )
 
     @property
+    def by_member(self) -> dict[str, list[AliasedEngine]]:
+        """The engines of each member. An alias without members has the one member WHOLE, and a deleted one none."""
+        return self.members or ({WHOLE: self.engines} if self.engines else {})
+
+    @property
+    def is_deletion(self) -> bool:
+        return not (self.by_member or self.damaged)
+
+    @property
     def keys(self) -> list[str]:
-        return [engine.key for engine in self.engines]
+        """The keys of all members' engines."""
+        return [engine.key for engines in self.by_member.values() for engine in engines]
+
+    @property
+    def keys_with_parts(self) -> list[str]:
+        parts = [part.key for engines in self.by_member.values() for it in engines for part in it.parts if part.key]
+        return list(dict.fromkeys([*self.keys, *parts]))
+
+    def has_engines_of(self, newer: "Revision") -> bool:
+        """Whether both name the same members, keys and bytes. A digest that was not recorded counts as equal."""
+        ours, theirs = (
+            {(member, it.key): it.sha256 for member, engines in revision.by_member.items() for it in engines}
+            for revision in (self, newer)
+        )
+        return not self.damaged and ours.keys() == theirs.keys() and all(ours[it] in (None, theirs[it]) for it in ours)
 
 
 class Alias(Revision):
     name: str
     history: list[Revision] = Field([], description="The revisions before this one, newest first.")
+    warnings: list[str] = Field([], description="Only in the answer to a move.", exclude_if=lambda value: not value)
 
 
 class Aliases(BaseModel):

@@ -51,6 +51,14 @@ class EngineNotKeptError(TrtcacheError):
     code = "engine_not_kept"
 
 
+class SourceNotKeptError(TrtcacheError):
+    code = "source_not_kept"
+
+
+class InterfaceChangedError(TrtcacheError):
+    code = "interface_changed"
+
+
 class PreconditionFailedError(TrtcacheError):
     code = "precondition_failed"
 

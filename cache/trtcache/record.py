@@ -59,6 +59,41 @@ class CalibrationUse(BaseModel):
     table_entries: int | None = Field(None, description="How many entries the supplied table had.")
 
 
+class Source(BaseModel):
+    """The request that built an engine. A hit never changes it."""
+
+    name: str | None = Field(None, description="The name of the model's file, if the request gave it.")
+    model: str | None = Field(None, description="The model's digest. Null for an engine that was imported alone.")
+    external_data: dict[str, str] = {}
+    calibration_data: str | None = None
+    validation_data: str | None = None
+    calibration_table: str | None = None
+    reference_model: str | None = None
+    file_names: dict[str, str] = Field({}, description="The names of the other files, by part.")
+    options: dict[str, Any] = Field({}, description="The request's options, without its labels.")
+    kept: bool = Field(False, description="The cache has all these files, so it can rebuild and compare the engine.")
+    wanted: bool = Field(
+        False, description="The engine was pinned or aliased without its files. The next build request sends them."
+    )
+    imported: bool = Field(False, description="The engine was built elsewhere.")
+
+
+class BuiltBy(BaseModel):
+    actor: str | None = Field(
+        description="The token's name, or the local user's. Null for a request to a service that has no tokens."
+    )
+    trtcache: str = Field(description="The version of trtcache that stored the engine.")
+
+
+class AliasMember(BaseModel):
+    """Which member of which revision a record was resolved as."""
+
+    name: str
+    revision: int
+    member: str
+    members: list[str] = Field(description="All members of that revision.")
+
+
 class JobRecord(BaseModel):
     key: str
     status: Status
@@ -111,6 +146,18 @@ class Record(JobRecord):
     labels: dict[str, str] = {}
     pinned: bool = Field(False, description="A pinned engine is never evicted.")
     build_seconds: float | None = None
+    source: Source | None = Field(None, description="Null until it is built, and for an entry of trtcache 0.1.")
+    built_by: BuiltBy | None = None
+    alias: AliasMember | None = Field(
+        None, description="Only in the answer for a member of an alias.", exclude_if=lambda value: value is None
+    )
+
+    @property
+    def wants_source(self) -> bool:
+        """Whether the cache asks for this engine's files. An older server, which has no `source`, never does."""
+        if self.source is None:
+            return self.cached and "source" in self.model_fields_set
+        return self.source.wanted
 
     @property
     def lacks_table(self) -> bool:

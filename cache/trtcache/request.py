@@ -17,6 +17,7 @@ from trtcache.section import Section
 from trtcache.support.text import decode_text
 
 MAX_JSON_BYTES = 1 << 20
+MAX_NAME_LENGTH = 255
 
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
@@ -58,6 +59,12 @@ class BuildRequest(Section):
         options = self.options
         table = self.calibration_table if PRECISIONS[options.precision].needs_calibration else None
         return table, [] if options.precision == "fp32" else sorted(set(options.keep_float))
+
+
+def source_name(text: str) -> str:
+    """A file's name as a source records it: without its folders, printable, and of a limited length."""
+    name = re.split(r"[/\\]", text)[-1]
+    return "".join(it if it.isprintable() else "?" for it in name[:MAX_NAME_LENGTH])
 
 
 def check_json_size(size: int, what: str) -> None:

@@ -15,10 +15,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from trtcache.aliases import Alias, Node
-from trtcache.client.checks import hex_digest, ready_engine
+from trtcache.aliases import Alias, AliasKeys, Node
+from trtcache.client.checks import checked_keys, hex_digest, ready_engine
 from trtcache.client.files import CHUNK_BYTES, OnProgress, replacing
-from trtcache.client.submission import Submission
+from trtcache.client.submission import Submission, supplies_source
 from trtcache.errors import TrtcacheError
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, Record, Stats
@@ -47,7 +47,11 @@ class LocalCache(EngineService):
 
     def build(self, model: Submission, *, wait: bool = True, progress: OnProgress | None = None) -> Record:
         """With `wait=False` the job stops when this process ends. The next process to look up its key resumes it."""
-        ticket = self._submit_files(self.admission.submit, model)
+        submit = partial(self.admission.submit, names=model.names)
+        ticket = self._submit_files(submit, model)
+        if supplies_source(model, ticket.record):
+            with suppress(TrtcacheError):  # The hit is valid without its source.
+                ticket = self._submit_files(partial(submit, keep_source=True), model)
         if wait and ticket.record.lacks_table:
             with suppress(TrtcacheError):  # The engine is usable, and its record warns that the table is missing.
                 self.calibrate(model, progress=progress)
@@ -78,8 +82,8 @@ class LocalCache(EngineService):
             shutil.copyfileobj(source, target, CHUNK_BYTES)
         return record
 
-    def resolve(self, alias: str, **node: Any) -> Record:
-        return self.aliases.resolve(alias, validate(Node, node))[0]
+    def resolve(self, alias: str, *, member: str | None = None, **node: Any) -> Record:
+        return self.aliases.resolve(alias, validate(Node, node), member)[0]
 
     def fetch_model(
         self, key: str, path: Path, *, part: int | None = None, data: bool = False, progress: OnProgress | None = None
@@ -136,14 +140,18 @@ class LocalCache(EngineService):
     def alias(self, name: str) -> Alias:
         return self.aliases.get(name)
 
-    def set_alias(self, name: str, keys: Sequence[str], *, expected: ExpectedState = None) -> Alias:
-        return self.aliases.set(name, list(map(hex_digest, keys)), expected)[0]
+    def set_alias(
+        self, name: str, keys: AliasKeys, *, expected: ExpectedState = None, message: str | None = None
+    ) -> Alias:
+        return self.aliases.set(name, checked_keys(keys), expected, message)[0]
 
-    def roll_back_alias(self, name: str, to: int | None = None, *, expected: ExpectedState = None) -> Alias:
-        return self.aliases.roll_back(name, to, expected)
+    def roll_back_alias(
+        self, name: str, to: int | None = None, *, expected: ExpectedState = None, message: str | None = None
+    ) -> Alias:
+        return self.aliases.roll_back(name, to, expected, message)
 
-    def delete_alias(self, name: str, *, expected: ExpectedState = None) -> None:
-        self.aliases.delete(name, expected)
+    def delete_alias(self, name: str, *, expected: ExpectedState = None, message: str | None = None) -> None:
+        self.aliases.delete(name, expected, message)
 
     def stats(self) -> Stats:
         self.store.update_index()

@@ -43,7 +43,7 @@ def submission_of(model: str, options: Options, **parts: Path | None) -> Iterato
             if part.endswith("_data") and path.is_dir():
                 from trtcache_calibration.data.archives import pack_folder
 
-                files[part] = Path(stack.enter_context(temporary_folder()), f"{part}.zip")
+                files[part] = Path(stack.enter_context(temporary_folder()), f"{path.resolve().name[:50] or part}.zip")
                 pack_folder(path, files[part])
         if model.lower().startswith(_HUB_PREFIX):
             from trtcache_service.sources import open_source

@@ -4,10 +4,13 @@ import hashlib
 import os
 import re
 import secrets
+from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from trtcache.errors import InvalidOptionsError, NotFoundError
+from trtcache.errors import ForbiddenError, InvalidOptionsError, NotFoundError, listed
 from trtcache.support.durable import sync
 from trtcache.support.file_lock import Lock
 from trtcache.support.text import decode_text
@@ -15,17 +18,36 @@ from trtcache.support.text import decode_text
 SCOPES = ("read", "build", "admin")  # Each scope includes the scopes before it.
 TOKEN_PATTERN = r"trtc_[A-Za-z0-9_-]{43}"
 
+MAX_PATTERNS = 64
+_PATTERN = re.compile(r"[a-z0-9._:*?-]{1,201}")
 _NAME = re.compile(r"[\w.@-]{1,64}")
-_LINE = re.compile(rf"sha256:([0-9a-f]{{64}})\s+({'|'.join(SCOPES)})\s+({_NAME.pattern})", re.IGNORECASE)
+_LINE = re.compile(
+    rf"sha256:([0-9a-f]{{64}})\s+({'|'.join(SCOPES)})\s+({_NAME.pattern})"
+    rf"(?:\s+aliases=({_PATTERN.pattern}(?:,{_PATTERN.pattern})*))?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class Grant:
     name: str
     scope: str
+    aliases: tuple[str, ...] = ()  # The token may move only the aliases that match. With none, it may move all.
 
     def allows(self, scope: str) -> bool:
         return SCOPES.index(self.scope) >= SCOPES.index(scope)
+
+
+# This is the grant of the request that is being served. Commands, and a service without tokens, have none.
+current_grant: ContextVar[Grant | None] = ContextVar("grant", default=None)
+
+
+def require_alias_right(name: str) -> None:
+    """Refuse to change an alias that the present request's token is not meant for. `name` must be normalised."""
+    if (grant := current_grant.get()) and grant.aliases and not any(fnmatchcase(name, it) for it in grant.aliases):
+        raise ForbiddenError(
+            f"The token {grant.name!r} may change only the aliases {listed(grant.aliases)}, not {name}. Use another."
+        )
 
 
 def hash_token(token: bytes) -> str:
@@ -37,15 +59,20 @@ def read_grants(path: Path) -> dict[str, Grant]:
     return dict(filter(None, (_parse(line, number, path) for number, line in enumerate(_lines(path), start=1))))
 
 
-def create_token(path: Path, name: str, scope: str) -> str:
+def create_token(path: Path, name: str, scope: str, aliases: Sequence[str] = ()) -> str:
+    """Each of `aliases` is a glob, or several with commas between them."""
     if not _NAME.fullmatch(name):
         raise InvalidOptionsError(f"{name!r:.100} cannot name a token. Use up to 64 letters, digits and . _ - @.")
+    limit = f" aliases={','.join(_patterns(aliases))}" if aliases else ""
     token = f"trtc_{secrets.token_urlsafe(32)}"
     path.parent.mkdir(parents=True, exist_ok=True)
     with _lock(path):
         if path.exists() and any(grant.name == name for grant in read_grants(path).values()):
             raise InvalidOptionsError(f"There is a token named {name!r} already. Revoke it, or choose another name.")
-        _write(path, [*(_lines(path) if path.exists() else []), f"sha256:{hash_token(token.encode())} {scope} {name}"])
+        _write(
+            path,
+            [*(_lines(path) if path.exists() else []), f"sha256:{hash_token(token.encode())} {scope} {name}{limit}"],
+        )
     return token
 
 
@@ -58,6 +85,19 @@ def revoke_token(path: Path, name: str) -> None:
         if kept == lines:
             raise NotFoundError(f"There is no token named {name!r:.100} in {path}. `trtcache token list` shows them.")
         _write(path, kept)
+
+
+def _patterns(texts: Sequence[str]) -> list[str]:
+    """An empty pattern is refused. It may come from an unset shell variable, and must not give a token every alias."""
+    patterns = list(dict.fromkeys(it.strip().lower() for text in texts for it in text.split(",")))
+    if len(patterns) > MAX_PATTERNS:
+        raise InvalidOptionsError(f"A token takes up to {MAX_PATTERNS} alias patterns. Join some with *.")
+    for pattern in patterns:
+        if not _PATTERN.fullmatch(pattern):
+            raise InvalidOptionsError(
+                f"{pattern!r:.250} is not an alias pattern. Write a name with * or ? in it, such as speech-*."
+            )
+    return patterns
 
 
 def _lines(path: Path) -> list[str]:
@@ -75,10 +115,10 @@ def _parse(line: str, number: int, path: Path) -> tuple[str, Grant] | None:
         return None
     if (match := _LINE.fullmatch(text)) is None:  # The error does not show the line, which may be a token.
         raise InvalidOptionsError(
-            f"Line {number} of the tokens file {path} is not `sha256:<64 hex digits> <read, build or admin> <name>`. "
-            "Remove it; `trtcache token create` writes such lines."
+            f"Line {number} of the tokens file {path} is not `sha256:<64 hex digits> <read, build or admin> <name>`, "
+            "with an optional `aliases=<patterns>`. Remove it; `trtcache token create` writes such lines."
         )
-    return match[1].lower(), Grant(match[3], match[2].lower())
+    return match[1].lower(), Grant(match[3], match[2].lower(), tuple(match[4].lower().split(",")) if match[4] else ())
 
 
 def _lock(path: Path) -> Lock:

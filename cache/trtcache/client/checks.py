@@ -1,8 +1,9 @@
 """Checks of keys and records, which the client and the local cache share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
+from trtcache.aliases import AliasKeys
 from trtcache.errors import EngineNotKeptError, InvalidOptionsError, NotFoundError, NotReadyError
 from trtcache.record import EngineFile, Record
 
@@ -44,3 +45,12 @@ def ready_engine(
     if record.engine is None:
         raise NotReadyError(f"The engine {key} is not ready: its status is {record.status}. Wait for it.", key=key)
     return record, record.engine
+
+
+def checked_keys(keys: AliasKeys) -> list[str] | dict[str, list[str]]:
+    """The keys for an alias or for each of its members. One key may be given without a list."""
+
+    def listing(own: Sequence[str]) -> list[str]:
+        return [hex_digest(key) for key in ([own] if isinstance(own, str) else own)]
+
+    return {member: listing(own) for member, own in keys.items()} if isinstance(keys, Mapping) else listing(keys)

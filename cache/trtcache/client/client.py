@@ -13,12 +13,12 @@ from typing import Any, BinaryIO, Literal, Self, TypeVar
 from platformdirs import user_cache_path
 from pydantic import BaseModel, ByteSize, RootModel, TypeAdapter, ValidationError
 
-from trtcache.aliases import Alias, Aliases, Node, alias_name
-from trtcache.client.checks import hex_digest, is_key, ready_engine
+from trtcache.aliases import Alias, Aliases, AliasKeys, Node, alias_name, member_name
+from trtcache.client.checks import checked_keys, hex_digest, is_key, ready_engine
 from trtcache.client.download_cache import DownloadCache
 from trtcache.client.files import OnProgress, StrPath, replacing
 from trtcache.client.jobs import AnyRecord, post_submission, wait_for_job
-from trtcache.client.submission import Submission
+from trtcache.client.submission import Submission, supplies_source
 from trtcache.client.transfers import Download, check_export, download_from_start
 from trtcache.client.transport import RetryPolicy, ServiceDownError, Transport
 from trtcache.errors import ForbiddenError, InvalidOptionsError, NotFoundError, TrtcacheError, UnauthorizedError
@@ -117,8 +117,15 @@ class Client:
         submission = _submission(model, options, files)
         request = f"{self.server} request {submission.request.model_dump_json(exclude_defaults=True)}"
 
+        others = [f"{part}={name}" for part, name in submission.names.items() if part != "model"]
+        names: dict[str, Any] = {"name": submission.names["model"], "file_name": others}
+
         def post(policy: RetryPolicy) -> Record:
-            return self._submit(Record, "/engines", submission, progress, first_policy=policy)
+            found = self._submit(Record, "/engines", submission, progress, first_policy=policy, **names)
+            if supplies_source(submission, found):
+                with suppress(TrtcacheError):  # The hit is valid without its source.
+                    return self._submit(Record, "/engines", submission, progress, keep_source=True, **names)
+            return found
 
         if not wait:
             return self._with_offline_fallback(request, post)
@@ -166,13 +173,15 @@ class Client:
 
     # Fetching
 
-    def resolve(self, alias: str, **node: Any) -> Record:
+    def resolve(self, alias: str, *, member: str | None = None, **node: Any) -> Record:
         """Return the record of the alias's engine that loads on a node.
 
         The keywords describe the node: `backend`, `version`, `cuda`, `platform`, `compute_capability`, `gpu` and
-        `sm_count`. TargetUnavailableError is raised unless they single out one engine.
+        `sm_count`. TargetUnavailableError is raised unless they single out one engine. An alias that has members
+        needs `member`.
         """
         path, query = _alias_path(alias), validate(Node, node).model_dump(exclude_none=True)
+        query |= {} if member is None else {"member": member_name(member)}
         return self._with_offline_fallback(
             f"{self.server} {path} {query}", lambda policy: self._request(Record, "GET", path, policy, params=query)
         )
@@ -305,23 +314,27 @@ class Client:
         """Return an alias, with its earlier revisions in `history`."""
         return self._get(Alias, f"{_alias_path(name)}/history")
 
-    def set_alias(self, name: str, keys: Sequence[str], *, expected: Expected = None) -> Alias:
+    def set_alias(self, name: str, keys: AliasKeys, *, expected: Expected = None, message: str | None = None) -> Alias:
         """Point an alias at these engines, one for each target, and create the alias if it is new.
 
-        With `expected`, PreconditionFailedError is raised unless the alias is at that revision. "absent" means that the
-        alias must not exist yet.
+        For engines that belong together, `keys` maps each member's name to its keys. The history keeps `message`. With
+        `expected`, PreconditionFailedError is raised unless the alias is at that revision. "absent" means that the
+        alias must not exist yet. The result's `warnings` say if inputs or outputs have changed.
         """
-        body = {"keys": [hex_digest(key) for key in ([keys] if isinstance(keys, str) else keys)]}
-        return self._request(Alias, "PUT", _alias_path(name), json=body, **_alias_change(expected))
+        return self._request(
+            Alias, "PUT", _alias_path(name), json=_alias_body(keys, message), **_alias_change(expected)
+        )
 
-    def roll_back_alias(self, name: str, to: int | None = None, *, expected: Expected = None) -> Alias:
+    def roll_back_alias(
+        self, name: str, to: int | None = None, *, expected: Expected = None, message: str | None = None
+    ) -> Alias:
         """Add a revision with the engines of revision `to`, by default the previous one. See `set_alias` too."""
         path = f"{_alias_path(name)}/rollback"
-        return self._request(Alias, "POST", path, params={"to": to}, **_alias_change(expected))
+        return self._request(Alias, "POST", path, params={"to": to, "message": message}, **_alias_change(expected))
 
-    def delete_alias(self, name: str, *, expected: Expected = None) -> None:
+    def delete_alias(self, name: str, *, expected: Expected = None, message: str | None = None) -> None:
         """Delete an alias. Its engines and its history stay, so `roll_back_alias` can restore it."""
-        self._call("DELETE", _alias_path(name), **_alias_change(expected))
+        self._call("DELETE", _alias_path(name), params={"message": message}, **_alias_change(expected))
 
     # Managing the cache
 
@@ -472,6 +485,11 @@ def _engine_path(key: str) -> str:
 
 def _alias_path(name: str) -> str:
     return f"/aliases/{alias_name(name)}"
+
+
+def _alias_body(keys: AliasKeys, message: str | None) -> dict[str, Any]:
+    body = {"members" if isinstance(keys, Mapping) else "keys": checked_keys(keys)}
+    return body | ({"message": message} if message else {})
 
 
 def _alias_change(expected: Expected) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from trtcache.client.files import file_sha256 as file_sha256
 from trtcache.errors import InvalidOptionsError
 from trtcache.graph.locations import files_beside
 from trtcache.options import Options
-from trtcache.request import BuildRequest, validate
+from trtcache.record import Record
+from trtcache.request import BuildRequest, source_name, validate
 
 _LOCATION_ENTRY = b"\n\x08location"  # Every tensor with external data has these bytes in its protobuf.
 
@@ -49,6 +50,7 @@ class Submission:
             external_data = files_beside(parts["model"], external_locations(parts["model"]))
         external = {name: existing_file(Path(it), "The external data") for name, it in external_data.items()}
 
+        self.names = {part: source_name(path.name) for part, path in parts.items()}
         self.paths = [*parts.values(), *external.values()]
         digests = {path: f"sha256:{file_sha256(path)}" for path in dict.fromkeys(self.paths)}
         self.files = {digest: path for path, digest in digests.items()}
@@ -56,6 +58,14 @@ class Submission:
             {part: digests[path] for part, path in parts.items()}
             | {"external_data": {name: digests[path] for name, path in external.items()}, "options": options}
         )
+
+
+def supplies_source(submission: Submission, record: Record) -> bool:
+    """Whether the cache wants an engine's source, and a request that has hit that engine has the right files."""
+    if not record.wants_source or (source := record.source) is None:
+        return record.wants_source
+    data = [source.calibration_data, source.validation_data, source.calibration_table, source.reference_model]
+    return {source.model, *source.external_data.values(), *data} - {None} <= submission.files.keys()
 
 
 def external_locations(model: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """A job, which is the work that one key waits for, and the results that it can have."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
@@ -32,6 +33,8 @@ class Job(ChecksummedModel):
     miss: Miss | None = None
     asked_for: bool = True  # It is false while the engine is wanted only as a part of a partitioned model.
     caller: str | None = None  # This is the name of the token that asked for the job.
+    actor: str | None = None  # This is the token's name, or the local user's.
+    file_names: dict[str, str] = {}  # These are the names of the request's files, by part.
     turn: int = 0  # Jobs run in the order of their turns, and then of their ages.
 
     @property
@@ -100,6 +103,7 @@ class PartitionResult:
     files: dict[str, FileDigest]
     warnings: list[str]
     seconds: float
+    outputs: Sequence[str] = ()  # These are the names of the whole model's outputs.
 
 
 @dataclass(frozen=True)

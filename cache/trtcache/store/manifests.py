@@ -1,8 +1,9 @@
 """Manifests. A manifest says what a stored folder is, and lists its files with the digests that prove them intact."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -10,8 +11,8 @@ from trtcache.accuracy import Accuracy
 from trtcache.explain import Miss
 from trtcache.keys.specs import BuildSpec
 from trtcache.options import Options
-from trtcache.parts import Part
-from trtcache.record import CalibrationUse
+from trtcache.parts import Part, Tensor
+from trtcache.record import BuiltBy, CalibrationUse
 from trtcache.request import BuildRequest
 from trtcache.store.names import BUILD_LOG, engine_name, info_name, table_name
 from trtcache.support.checksums import ChecksummedModel, FileDigest
@@ -38,12 +39,37 @@ class StoredPart(BaseModel):
     request: BuildRequest | None = None  # It builds an engine part, from files that the whole model's entry holds.
 
 
+class StoredSource(BaseModel):
+    """What an entry was built from. Its files are ordinary uploads, so entries that share a file share its bytes."""
+
+    # The request is plain JSON, so that a trtcache which lacks one of its options can still serve the entry.
+    request: dict[str, Any] = {}
+    names: dict[str, str] = {}  # These are the names of the files, by part.
+    imported: bool = False
+    pruned: bool = False  # A bucket has lost one of the files. A directory looks at the files instead.
+    wanted: bool = False  # The entry was pinned or aliased while a file was missing.
+
+    @classmethod
+    def of(cls, request: BuildRequest, names: Mapping[str, str]) -> Self:
+        request = request.model_copy(update={"options": request.options.model_copy(update={"labels": {}})})
+        members, whole = (request.model_dump(mode="json", exclude_defaults=it) for it in (True, False))
+        # Some defaults depend on the precision, so the short form does not always mean the same request.
+        is_same = BuildRequest.model_validate(members).model_dump(mode="json") == whole
+        return cls(request=members if is_same else whole, names=dict(names))
+
+    @property
+    def digests(self) -> list[str]:
+        single = [value for value in self.request.values() if isinstance(value, str)]
+        return list(dict.fromkeys([*single, *self.request.get("external_data", {}).values()]))
+
+
 class EngineManifest(ChecksummedModel):
     """The manifest of an entry, which is one engine or one partitioned model."""
 
     spec: BuildSpec = Field(alias="plan")  # The alias is the member's name in stored files.
     engine: FileDigest | None  # A partitioned model has no engine of its own.
     parts: list[StoredPart] = []
+    outputs: list[str] = Field([], exclude_if=lambda it: not it)  # These are the outputs of a partitioned model.
     miss: Miss | None = None
     files: dict[str, FileDigest]  # The engine and the info file are listed only if they were to be kept.
     lost_files: list[str] = []  # The log and the info file move here from `files` when they are found damaged.
@@ -52,6 +78,8 @@ class EngineManifest(ChecksummedModel):
     warnings: list[str]
     created_at: datetime
     build_seconds: float
+    source: StoredSource | None = None  # An entry of trtcache 0.1 gets it from the next hit that brings the files.
+    built_by: BuiltBy | None = None
 
     @property
     def key(self) -> str:
@@ -90,6 +118,14 @@ class EngineManifest(ChecksummedModel):
             return self.spec
         names = [name for name, reason in self.accuracy.kept_float_reasons.items() if reason == "keep_float"]
         return self.spec.model_copy(update={"lowering": lowering.model_copy(update={"keep_float": names})})
+
+    @property
+    def model_tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The inputs and outputs of a partitioned model. For an older entry, the outputs are what no part reads."""
+        read = {it.name: it for stored in self.parts for it in stored.part.inputs}
+        made = {it.name: it for stored in self.parts for it in stored.part.outputs}
+        outputs = self.outputs or [name for name in made if name not in read]
+        return [it for name, it in read.items() if name not in made], [made[name] for name in outputs if name in made]
 
     @property
     def part_keys(self) -> list[str]:

@@ -20,6 +20,7 @@ from trtcache.store.operations.intermediates import SavedModels, SmallFiles, Sum
 from trtcache.store.operations.jobs import Jobs
 from trtcache.store.operations.publishing import Publisher
 from trtcache.store.operations.references import References
+from trtcache.store.operations.sources import Sources
 from trtcache.store.operations.uploads import Uploads
 from trtcache.store.upkeep.prune import prune_directory
 from trtcache.store.upkeep.space import Space
@@ -43,12 +44,14 @@ class Store:
         self._directory = directory = Directory(cache_dir, index_dir, is_tier=bucket is not None)
         self._space = space = Space(directory, max_size)
         self._tier = tier = None if bucket is None else _open_tier(directory, space, bucket)
+        self.has_bucket = tier is not None
         self.cache_dir = directory.layout.cache_dir
         self.root = directory.layout.root  # Every stored file and every temporary folder lies below this.
         self.entries = Entries(directory, tier)
         self.references = References(directory, tier, self.entries)
         self.jobs = Jobs(directory)
         self.uploads = Uploads(directory, space, tier)
+        self.sources = Sources(directory, tier, self.entries, self.uploads)
         self.publisher = Publisher(directory, space, tier, self.entries, self.jobs, self.uploads)
         self.tables = Tables(directory, tier)
         self.models = SavedModels(directory, tier)

@@ -9,7 +9,7 @@ from pathlib import Path
 from trtcache.errors import ForbiddenError, InvalidOptionsError, UnauthorizedError, UnavailableError
 from trtcache.support.file_state import Watch
 from trtcache_service.settings import Settings
-from trtcache_service.tokens import Grant, hash_token, read_grants
+from trtcache_service.tokens import Grant, current_grant, hash_token, read_grants
 
 Headers = dict[bytes, bytes]
 
@@ -48,6 +48,7 @@ class TokenGuard:
             raise ForbiddenError(
                 f"The token {grant.name!r} has the scope {grant.scope}, and this {method} needs {scope}. Use another."
             )
+        current_grant.set(grant)
         return grant.name
 
     def _current_grants(self) -> dict[str, Grant]:

@@ -132,6 +132,7 @@ async def build_request(
     async with reserved_room(request, service) as room:
         try:
             await stream_body(request, service, room, form.feed)
+            request.scope["file_names"] = form.names
             yield await run_in_threadpool(form.finish), form.uploads
         finally:
             await clean_up(form.close)

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from fastapi import Depends, Path, Query, Request
 
+from trtcache.errors import InvalidOptionsError
+from trtcache.request import BuildRequest
 from trtcache.store.names import checked_key
 from trtcache_service.api.waiting import Waiting
 from trtcache_service.engines.service import EngineService
@@ -23,6 +25,21 @@ async def _key(key: Annotated[str, Path(description="64 hex digits, as `POST /en
     return checked_key(key.lower())
 
 
+async def _file_names(
+    name: Annotated[str | None, Query(max_length=4096, description="The name of the model's file.")] = None,
+    file_name: Annotated[
+        list[str] | None, Query(max_length=8, description="The name of another file, as `PART=NAME`.")
+    ] = None,
+) -> dict[str, str]:
+    names = {part: text for part, _, text in (it.partition("=") for it in file_name or ())}
+    if unknown := names.keys() - (BuildRequest.model_fields.keys() - {"options", "external_data"}):
+        raise InvalidOptionsError(
+            f"file_name names the part {min(unknown)!r:.100}. Write it as calibration_data=images.zip."
+        )
+    return names | ({"model": name} if name else {})
+
+
+FileNames = Annotated[dict[str, str], Depends(_file_names)]
 Service = Annotated[EngineService, Depends(_service)]
 Waits = Annotated[Waiting, Depends(_waiting)]
 Key = Annotated[str, Depends(_key)]

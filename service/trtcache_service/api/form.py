@@ -18,6 +18,7 @@ _LONGEST_PATH = 4096
 class BuildForm:
     def __init__(self, blobs: Uploads, boundary: bytes) -> None:
         self.uploads: dict[str, Upload] = {}  # The keys are digests.
+        self.names: dict[str, str] = {}  # These are the file names of the parts.
         self._blobs = blobs
         self._opened: list[Upload] = []
         self._members: dict[str, Any] = {"external_data": {}}
@@ -115,6 +116,7 @@ class BuildForm:
         self.uploads[digest] = upload
         if self._part != "external_data":
             self._members[self._part] = digest
+            self.names[self._part] = self._file_name or ""
         elif not self._file_name or self._members["external_data"].setdefault(self._file_name, digest) != digest:
             raise InvalidOptionsError(
                 f"Each external_data part needs a file name of its own; {self._file_name!r} is not one. With curl, "

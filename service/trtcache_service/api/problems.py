@@ -26,6 +26,7 @@ _STATUS = {
     "in_use": 409,
     "already_finished": 409,
     "engine_not_kept": 410,
+    "source_not_kept": 410,
     "precondition_failed": 412,
     "too_large": 413,
     "queue_full": 429,

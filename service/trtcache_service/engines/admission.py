@@ -11,7 +11,7 @@ from trtcache.keys.resolve import resolve_build
 from trtcache.keys.specs import BuildSpec
 from trtcache.options import Options
 from trtcache.record import Record
-from trtcache.request import BuildRequest
+from trtcache.request import BuildRequest, source_name
 from trtcache.store.job import Job
 from trtcache.store.manifests import EngineManifest
 from trtcache.store.operations.uploads import Upload
@@ -45,12 +45,27 @@ class Admission:
         self._calibrations = Calibrations(store, reader, builders, runner)
 
     def submit(
-        self, request: BuildRequest, uploads: Mapping[str, Upload], *, dry_run: bool = False, blocking: bool = True
+        self,
+        request: BuildRequest,
+        uploads: Mapping[str, Upload],
+        *,
+        dry_run: bool = False,
+        blocking: bool = True,
+        names: Mapping[str, str] | None = None,
+        keep_source: bool = False,
     ) -> Ticket[Record]:
-        """Find the engine or start its job. Unless `blocking`, a model that is new raises StillReadingError."""
+        """Find the engine or start its job. Unless `blocking`, a model that is new raises StillReadingError.
+
+        `names` has the names of the files, by part. With `keep_source`, even a hit needs all the files.
+        """
         _check_label_count(request.options.labels, {})
+        if keep_source:
+            self._store.uploads.paths(request.digests(), uploads)
         intake = Intake(self._store, self._reader, request, uploads, blocking=blocking)
+        intake.names = {part: name for part, it in (names or {}).items() if (name := source_name(it))}
         ticket = self._submit(request, intake, dry_run=dry_run)
+        if keep_source and ticket.record.cached:  # The hit that asked for the files has been counted.
+            return ticket
         if not dry_run and ticket.record.cached:
             self._store.usage.count_hit(ticket.record.key, ticket.record.build_seconds or 0)
         elif not dry_run:
@@ -145,6 +160,7 @@ class Admission:
         if store.entries.lacks_model(entry, options):
             return None
         intake.keep_after_hit()
+        entry = intake.offer_as_source(entry)
         if store.entries.is_complete_for(entry, options):
             return entry
         job, reused = store.jobs.get(key), store.entries.reuse(key, options)

@@ -1,123 +1,224 @@
 """Moving and resolving aliases."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from trtcache.aliases import MAX_ENGINES, Alias, AliasedEngine, Node, Revision, alias_name, choose_engine
+from trtcache.aliases import (
+    MAX_ENGINES,
+    MAX_MEMBERS,
+    MAX_MESSAGE_LENGTH,
+    WHOLE,
+    Alias,
+    AliasedEngine,
+    AliasedPart,
+    AliasKeys,
+    Node,
+    Revision,
+    alias_name,
+    choose_engine,
+    digest_of_parts,
+    member_name,
+)
 from trtcache.errors import (
     InvalidOptionsError,
     NotFoundError,
     NotReadyError,
+    TargetUnavailableError,
     UnavailableError,
+    listed,
 )
+from trtcache.parts import Part
 from trtcache.precisions import min_compute_capability
-from trtcache.record import Record
+from trtcache.record import AliasMember, Record
+from trtcache.store.names import part_name
 from trtcache.store.operations.references import ExpectedState
 from trtcache.store.store import Store
+from trtcache_service.engines.files import Files
+from trtcache_service.engines.interfaces import revision_changes
 from trtcache_service.engines.records import entry_record
+from trtcache_service.jobs.queueing import current_actor
+from trtcache_service.tokens import require_alias_right
 
 _MAX_HISTORY = 1000  # One answer has at most this many earlier revisions.
+KeysByMember = dict[str, list[str]]
 
 
 class AliasService:
-    def __init__(self, store: Store, read_record: Callable[[str], Record]) -> None:
+    def __init__(self, store: Store, files: Files, read_record: Callable[[str], Record]) -> None:
         self._store = store
         self._references = store.references
+        self._files = files
         self._read_record = read_record
 
     def all(self) -> list[Alias]:
         """Every alias, without its history. A damaged alias is listed too, and marked as damaged."""
         newest = sorted(self._references.aliases().items())
-        return [Alias(name=name, **vars(self._completed(it))) for name, it in newest if it.engines or it.damaged]
+        return [Alias(name=name, **vars(self._completed(it))) for name, it in newest if not it.is_deletion]
 
     def get(self, name: str) -> Alias:
         numbers = self._references.revision_numbers(name := alias_name(name))[: _MAX_HISTORY + 1]
         revisions = self._references.revisions(name, numbers)
-        if not revisions or not (revisions[0].engines or revisions[0].damaged):
+        if not revisions or revisions[0].is_deletion:
             raise _unknown(name)
         current, *history = map(self._completed, revisions)
         return Alias(**vars(current), name=name, history=history)
 
-    def resolve(self, name: str, node: Node) -> tuple[Record, int]:
-        """The record of the alias's engine that loads on a node, and the number of the alias's revision."""
-        current = self._completed(self._current(name := alias_name(name)))
-        return self._record(choose_engine(name, current.engines, node).key), current.revision
-
-    def set(self, name: str, keys: Sequence[str], expected: ExpectedState = None) -> tuple[Alias, bool]:
-        """Point an alias at these engines. Returns the alias, and whether it is new."""
-        if not 0 < len(keys) <= MAX_ENGINES:
-            raise InvalidOptionsError(
-                f"An alias takes 1 to {MAX_ENGINES} keys, not {len(keys)}. To remove an alias, delete it."
+    def current(self, name: str) -> Revision:
+        """The newest revision. An older one never replaces a damaged one, because it would name a wrong engine."""
+        if (current := self._references.newest_revision(name)) and current.damaged:
+            raise UnavailableError(
+                f"Revision {current.revision} of the alias {name} is damaged. Set the alias again, or roll it back."
             )
-        was_absent = self._move(name := alias_name(name), expected, lambda _: keys)
-        return self.get(name), was_absent
+        if current is None or current.is_deletion:
+            raise _unknown(name)
+        return self._completed(current)
 
-    def roll_back(self, name: str, to: int | None = None, expected: ExpectedState = None) -> Alias:
+    def resolve(self, name: str, node: Node, member: str | None = None) -> tuple[Record, int]:
+        """The record of the alias's engine that loads on a node, and the number of the alias's revision."""
+        current = self.current(name := alias_name(name))
+        member = WHOLE if member is None else member_name(member)
+        if (engines := current.by_member.get(member)) is None:
+            raise _other_members(name, member, list(current.members))
+        record = self._record(choose_engine(f"{name} ({member})" if member else name, engines, node).key)
+        if member:
+            place = AliasMember(name=name, revision=current.revision, member=member, members=list(current.members))
+            record = record.model_copy(update={"alias": place})
+        return record, current.revision
+
+    def set(
+        self, name: str, keys: AliasKeys, expected: ExpectedState = None, message: str | None = None
+    ) -> tuple[Alias, bool]:
+        """Point an alias at these engines, or each of its members at its own. Returns the alias, and if it is new."""
+        require_alias_right(name := alias_name(name))
+        wanted = keys_by_member(keys)
+        was_absent, warnings = self.move(name, lambda _: wanted, expected, message)
+        return self._moved(name, warnings), was_absent
+
+    def roll_back(
+        self, name: str, to: int | None = None, expected: ExpectedState = None, message: str | None = None
+    ) -> Alias:
         """Add a revision with the engines of revision `to`. The default is the last earlier one that had engines."""
+        restored: list[Revision] = []
 
-        def earlier_keys(newest: int) -> list[str]:
+        def earlier_keys(newest: int) -> KeysByMember:
             for number in self._references.revision_numbers(name):
                 is_wanted = number < newest if to is None else number == to
-                if is_wanted and (keys := self._references.revisions(name, [number])[0].keys):
-                    return keys
+                if is_wanted and (revision := self._references.revisions(name, [number])[0]).by_member:
+                    self._require_entries(name, revision)
+                    restored[:] = [revision]
+                    return keys_in(revision)
             wanted = "earlier revision" if to is None else f"revision {to}"
             raise NotFoundError(f"The alias {name} has no {wanted} with engines. Its history lists what it has.")
 
-        self._move(name := alias_name(name), expected, earlier_keys)
-        return self.get(name)
-
-    def delete(self, name: str, expected: ExpectedState = None) -> None:
-        """Add a revision with no engines. The history stays, so a rollback can restore the alias."""
-        newest = self._references.newest_revision(name := alias_name(name))
-        if newest is None or not (newest.engines or newest.damaged):
-            raise _unknown(name)
-        self._move(name, expected, lambda _: [])
-
-    def _move(self, name: str, expected: ExpectedState, keys_after: Callable[[int], Sequence[str]]) -> bool:
-        def next_revision(number: int) -> Revision:
-            return Revision(
-                revision=number, engines=self._engines(keys_after(number - 1)), updated_at=datetime.now(UTC)
+        _, warnings = self.move(name := alias_name(name), earlier_keys, expected, message)
+        if not restored[0].has_engines_of(alias := self._moved(name, warnings)):
+            alias.warnings.append(
+                f"An engine of revision {restored[0].revision} has been built again since, so its bytes differ."
             )
+        return alias
 
-        return self._references.move_alias(name, expected, next_revision)
+    def delete(self, name: str, expected: ExpectedState = None, message: str | None = None) -> None:
+        """Add a revision with no engines. The history stays, so a rollback can restore the alias."""
+        require_alias_right(name := alias_name(name))
+        if (newest := self._references.newest_revision(name)) is None or newest.is_deletion:
+            raise _unknown(name)
+        self.move(name, lambda _: {}, expected, message)
+
+    def move(
+        self, name: str, keys_after: Callable[[int], KeysByMember], expected: ExpectedState, message: str | None
+    ) -> tuple[bool, list[str]]:
+        """Every set, rollback, deletion, promotion and rebuild adds its revision here.
+
+        `keys_after` gets the newest revision's number. Returns whether the alias was absent, and the move's warnings.
+        """
+        require_alias_right(name)
+        message = checked_message(message)
+        made: list[Revision] = []
+
+        def next_revision(number: int) -> Revision:
+            """This runs again if another node takes the number first."""
+            made[:] = [self.draft(keys_after(number - 1), number, message)]
+            return made[0]
+
+        old = self._references.newest_revision(name)
+        was_absent = self._references.move_alias(name, expected, next_revision)
+        warnings = []
+        with suppress(OSError, UnavailableError):  # The move stands.
+            warnings += revision_changes(self._files, self._completed(old), made[0]) if old else []
+            warnings += self._secure_sources(made[0])
+        return was_absent, warnings
+
+    def draft(self, keys: KeysByMember, number: int = 0, message: str | None = None) -> Revision:
+        """The revision that these keys would make. Raises unless they are built and kept, and fit together."""
+        members = {member: self._engines(own) for member, own in keys.items()}
+        engines = members.pop(WHOLE, [])
+        now, actor = datetime.now(UTC), current_actor()
+        return Revision(revision=number, engines=engines, members=members, updated_at=now, actor=actor, message=message)
+
+    def _moved(self, name: str, warnings: list[str]) -> Alias:
+        return self.get(name).model_copy(update={"warnings": warnings})
+
+    def _secure_sources(self, revision: Revision) -> list[str]:
+        def is_imported(key: str) -> bool:
+            return bool((entry := self._store.entries.manifest(key)) and entry.source and entry.source.imported)
+
+        lacking = [key[:12] for key in revision.keys if not (self._store.sources.secure(key) or is_imported(key))]
+        text = (
+            f"The source of {listed(lacking)} is not in the cache, so it cannot be rebuilt or compared. Repeat its "
+            "build request with its files; that builds nothing."
+        )
+        return [text] if lacking else []
+
+    def _require_entries(self, name: str, revision: Revision) -> None:
+        if gone := [key for key in revision.keys_with_parts if self._store.entries.manifest(key) is None]:
+            raise NotFoundError(
+                f"Revision {revision.revision} of {name} needs {listed(gone)}, which was deleted or evicted. Build it "
+                "again, or go back to another revision.",
+                remedy="build",
+            )
 
     def _engines(self, keys: Sequence[str]) -> list[AliasedEngine]:
-        by_target: dict[str, AliasedEngine] = {}
-        for record in map(self._record, sorted({key.strip().lower() for key in keys})):
-            if record.status != "ready" or record.engine is None or not record.engine.kept:
-                state = record.status if record.status != "ready" else "in parts" if record.parts else "not kept"
-                raise NotReadyError(f"The engine {record.key} is {state}. An alias takes built engines that are kept.")
-            is_portable = record.key_parts["options"].get("builder", {}).get("version_compatible", False)
-            engine = AliasedEngine(
-                key=record.key,
-                target=record.target,
-                version_compatible=is_portable,
-                **self._needs(record.key),
-            )
-            # For the default GPUs, an FP8 engine and an FP16 one have one target, but load in different places.
-            gpus = [] if record.target.compute_capability else engine.default_capabilities
-            if (other := by_target.setdefault(f"{record.target.model_dump_json()} {gpus}", engine)) is not engine:
+        by_slot: dict[str, AliasedEngine] = {}
+        for engine in map(self._engine, sorted(set(keys))):
+            if (other := by_slot.setdefault(engine.slot, engine)) is not engine:
                 raise InvalidOptionsError(
                     f"{other.key} and {engine.key} are both for {engine.describe()}. An alias names one engine for "
-                    "each target; give the other an alias of its own."
+                    "each target; give the other an alias of its own, or make each a member, as in encoder=KEY."
                 )
-        return list(by_target.values())
+        return list(by_slot.values())
+
+    def _engine(self, key: str) -> AliasedEngine:
+        record = self._built(key)
+        parts = [self._part(key, part) for part in record.parts or []]
+        return AliasedEngine(
+            key=key,
+            sha256=record.engine.sha256 if record.engine else digest_of_parts(parts),
+            parts=parts,
+            target=record.target,
+            version_compatible=record.key_parts.get("options", {}).get("builder", {}).get("version_compatible", False),
+            **self._needs(key),
+        )
+
+    def _part(self, whole: str, part: Part) -> AliasedPart:
+        if part.key and (engine := self._built(part.key).engine):
+            return AliasedPart(index=part.index, key=part.key, sha256=engine.sha256)
+        files = self._files.manifest(whole).files
+        model, data = files[part_name(part.index, "onnx")], files.get(part_name(part.index, "onnx.data"))
+        return AliasedPart(index=part.index, key=None, sha256=model.sha256, data_sha256=data.sha256 if data else None)
+
+    def _built(self, key: str) -> Record:
+        record = self._record(key)
+        if record.status != "ready" or not (record.parts or (record.engine and record.engine.kept)):
+            state = record.status if record.status != "ready" else "not kept"
+            raise NotReadyError(f"The engine {key} is {state}. An alias takes built engines that are kept.")
+        return record
 
     def _record(self, key: str) -> Record:
         """The record of a key's entry, even if the key also has a job that saves its model."""
         entry = self._store.entries.get(key)
         return entry_record(self._store, entry) if entry and entry.keeps_engine else self._read_record(key)
-
-    def _current(self, name: str) -> Revision:
-        """An older revision never replaces a damaged one, because it would name a wrong engine."""
-        if (current := self._references.newest_revision(name)) and current.damaged:
-            raise UnavailableError(
-                f"Revision {current.revision} of the alias {name} is damaged. Set the alias again, or roll it back."
-            )
-        if current is None or not current.engines:
-            raise _unknown(name)
-        return current
 
     def _completed(self, revision: Revision) -> Revision:
         """Add the members that the revisions of an older trtcache lack."""
@@ -137,3 +238,43 @@ class AliasService:
 
 def _unknown(name: str) -> NotFoundError:
     return NotFoundError(f"There is no alias {name}. List the aliases, or set this one.", remedy="list_aliases")
+
+
+def _other_members(name: str, member: str, members: list[str]) -> TargetUnavailableError:
+    if not members:
+        return TargetUnavailableError(f"The alias {name} has no members. Leave the member out.", members=[])
+    fault = f"has no member {member}" if member else "names several engines that belong together"
+    return TargetUnavailableError(
+        f"The alias {name} {fault}. Its members are {listed(members)}. Name one, or pull them all into a folder with "
+        "trtcache 0.2 or later.",
+        members=members,
+    )
+
+
+def keys_in(revision: Revision) -> KeysByMember:
+    return {member: [it.key for it in engines] for member, engines in revision.by_member.items()}
+
+
+def keys_by_member(keys: AliasKeys) -> KeysByMember:
+    """Check and normalise the keys that a caller gives for an alias."""
+    if not isinstance(keys, Mapping):
+        found = {WHOLE: keys}
+    elif len(keys) > MAX_MEMBERS:
+        raise InvalidOptionsError(f"An alias takes up to {MAX_MEMBERS} members, not {len(keys)}. Use several aliases.")
+    elif len(found := {member_name(member): own for member, own in keys.items()}) < len(keys):
+        raise InvalidOptionsError("A member is given twice, in different letter case. Give it once.")
+    if not 0 < (count := sum(map(len, found.values()))) <= MAX_ENGINES:
+        raise InvalidOptionsError(
+            f"An alias takes 1 to {MAX_ENGINES} keys, not {count}. To remove an alias, delete it."
+        )
+    if empty := [member for member, own in found.items() if not own]:
+        raise InvalidOptionsError(f"The member {listed(empty)} has no key. Give it one, or leave it out.")
+    return {member: [key.strip().lower() for key in found[member]] for member in sorted(found)}
+
+
+def checked_message(message: str | None) -> str | None:
+    if message and len(message) > MAX_MESSAGE_LENGTH:
+        raise InvalidOptionsError(
+            f"The message has {len(message):,} characters, and the limit is {MAX_MESSAGE_LENGTH:,}. Shorten it."
+        )
+    return (message or "").strip().encode(errors="replace").decode() or None

@@ -21,6 +21,7 @@ class Answer(NamedTuple):
     headers: Sequence[tuple[bytes, bytes]]
     saved_seconds: float | None = None  # Only a hit has this. It is counted each time the answer is given.
     builders: object = None  # For a hit, this is the builders' version under which the key was computed.
+    inputs: Sequence[str] = ()  # For a hit, these are the request's files, which may become the entry's source.
     alias: tuple[str, int] | None = None  # For a resolved alias, these are its name and its revision's number.
 
 
@@ -61,6 +62,8 @@ class PendingAnswer:
         if manifest is None or manifest.engine is None or not manifest.keeps_engine or store.jobs.exists(answer.key):
             return
         paths = store.entries.paths_behind(manifest, files)
+        if manifest.source is None or not store.sources.is_kept(manifest.source) or not store.has_bucket:
+            paths += store.sources.paths_behind(manifest.source.digests if manifest.source else answer.inputs)
         if answer.saved_seconds is not None:
             answer = answer._replace(builders=self._version)
             paths += self._builders.watched_paths(manifest.spec.plugins)

@@ -5,11 +5,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from trtcache.errors import InvalidCalibrationError, TooLargeError
+from trtcache.errors import InvalidCalibrationError, TooLargeError, UnavailableError
 from trtcache.keys.specs import SCALES_SUPPLIED, BuildSpec
 from trtcache.options import CalibrationOptions
 from trtcache.request import BuildRequest
 from trtcache.store.job import Job
+from trtcache.store.manifests import EngineManifest, StoredSource
 from trtcache.store.operations.uploads import Upload
 from trtcache.store.store import Store
 from trtcache_service.engines.model_reader import ModelReader
@@ -31,6 +32,7 @@ class Intake:
         """`uploads` has the files that came with the request, by digest. The others must be in the store."""
         self._store = store
         self._request = request
+        self.names: dict[str, str] = {}  # These are the names of the files, by part.
         self._all_uploads = uploads
         self._read = partial(reader.read, request, self._uploads, blocking=blocking)
         with self._naming_evicted_blobs():
@@ -72,6 +74,13 @@ class Intake:
             with suppress(OSError):  # The hit is valid without them.
                 self._store.uploads.keep_after_hit(upload)
 
+    def offer_as_source(self, entry: EngineManifest) -> EngineManifest:
+        """Let a hit's entry take this request's files, if it lacks its source. The hit is valid either way."""
+        if entry.source is None or entry.source.pruned or entry.source.wanted:
+            with suppress(OSError, UnavailableError):
+                return self._store.sources.offer(entry, StoredSource.of(self._request, self.names))
+        return entry
+
     @contextmanager
     def accepting(self, job: Job, runner: Runner | None) -> Iterator[Job]:
         """Store the files, and yield the job for the block to enqueue. Without `runner`, the queue has no limit."""
@@ -79,7 +88,7 @@ class Intake:
         with self._store.uploads.accepting_job(
             job.key, self._request.digests(), self._uploads, check_queue
         ) as new_blobs:
-            yield job.model_copy(update={"new_blobs": new_blobs})
+            yield job.model_copy(update={"new_blobs": new_blobs, "file_names": self.names})
 
     def unused(self, spec: BuildSpec) -> list[str]:
         """A warning for each thing that was sent and has no effect."""

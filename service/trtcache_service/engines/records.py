@@ -8,9 +8,9 @@ from trtcache.explain import Miss
 from trtcache.keys.specs import BuildSpec
 from trtcache.links import engine_link
 from trtcache.precisions import engine_precision, min_compute_capability
-from trtcache.record import EngineFile, Record, Status
+from trtcache.record import EngineFile, Record, Source, Status
 from trtcache.store.job import Job
-from trtcache.store.manifests import EngineManifest
+from trtcache.store.manifests import EngineManifest, StoredSource
 from trtcache.store.names import BUILD_LOG, DATA_NAME, part_name
 from trtcache.store.outage import BucketDownError
 from trtcache.store.store import Store
@@ -41,6 +41,8 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
         pinned=store.references.is_pinned(key),
         created_at=manifest.created_at,
         build_seconds=manifest.build_seconds,
+        source=manifest.source and _source(store, manifest.source),
+        built_by=manifest.built_by,
         warnings=manifest.warnings + lost,
         links=links | _blob_link(key, engine),
     )
@@ -123,6 +125,18 @@ def _record(spec: BuildSpec, status: Status, number_types: tuple[str, ...] | Non
         min_compute_capability=min_compute_capability(spec.engine_target.backend, number_types or ()),
         target=spec.engine_target,
         **members,
+    )
+
+
+def _source(store: Store, stored: StoredSource) -> Source:
+    names, is_kept = dict(stored.names), store.sources.is_kept(stored)
+    return Source(
+        **stored.request,
+        name=names.pop("model", None),
+        file_names=names,
+        kept=is_kept,
+        wanted=stored.wanted and not is_kept,
+        imported=stored.imported,
     )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Self
@@ -57,9 +58,9 @@ class EngineService:
         self.admission = Admission(store, self.reader, self.builders, self.runner)
         self.calibrations = Calibrations(store, self.reader, self.builders, self.runner)
         self.analyses = Analyses(store, self.reader, self.builders, self.runner)
-        self.aliases = AliasService(store, self.record)
         self.answers = Answers(store, self.builders)
         self.files = Files(store, self.runner)
+        self.aliases = AliasService(store, self.files, self.record)
         self.exports = Exports(store, self.files)
         self._periodic = PeriodicRunner()
 
@@ -118,6 +119,8 @@ class EngineService:
                 raise NotReadyError(f"No engine is coming for {key}: {state}. Repeat its request, and pin it then.")
 
         self.store.references.pin(key, require_engine)
+        with suppress(OSError, UnavailableError):  # The pin stands.
+            self.store.sources.secure(key)
 
     def unpin(self, key: str) -> None:
         self.store.references.unpin(key, self.runner)

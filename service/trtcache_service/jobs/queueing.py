@@ -1,5 +1,7 @@
 """Making a job, and the limits of the queue. The local runner and the farm share these rules."""
 
+import getpass
+import os
 import secrets
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -20,6 +22,16 @@ def current_caller() -> str | None:
     return logs.context.get({}).get("token")
 
 
+def current_actor() -> str | None:
+    """Who is acting: the token's name, or the user who runs a command. None for a request without a token."""
+    if logs.context.get({}).get("request_id"):
+        return current_caller()
+    try:
+        return getpass.getuser().encode(errors="replace").decode()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid {os.getuid()}"
+
+
 def new_job(request: BuildRequest, spec: BuildSpec, miss: Miss | None = None, *, asked_for: bool = True) -> Job:
     return Job(
         id=secrets.token_hex(8),
@@ -32,6 +44,7 @@ def new_job(request: BuildRequest, spec: BuildSpec, miss: Miss | None = None, *,
         asked_for=asked_for,
         request_id=logs.context.get({}).get("request_id"),
         caller=current_caller(),
+        actor=current_actor(),
     )
 
 

@@ -101,6 +101,15 @@ class BucketTier:
         latest = self._directory.entries.manifest(key)
         return latest if latest and name in latest.files else None
 
+    def amend(self, key: str, change: Callable[[EngineManifest], EngineManifest]) -> None:
+        """Change an entry's manifest, but not its files. An entry that has gone stays gone."""
+        entries = self.bucket.entries
+        with self.bucket.announcing(key):
+            while (found := entries.find(key)).manifest and (new := change(found.manifest)) != found.manifest:
+                if entries.replace(found, new, {}):
+                    break
+        self.mirror.refresh(key)
+
     def merge_labels(self, key: str, labels: dict[str, str]) -> None:
         with self.bucket.announcing(key):
             self.bucket.merge_labels(key, labels)
@@ -117,7 +126,7 @@ class BucketTier:
     def add_revision(self, name: str, revision: Revision, data: bytes | None) -> bool:
         """Store and log an alias revision, unless its number is taken. With no `data`, only log one that exists."""
         with self.bucket.leases.holding(REFERENCES):
-            for key in revision.keys if data else ():
+            for key in revision.keys_with_parts if data else ():
                 if not ((manifest := self.bucket.entries.find(key).manifest) and manifest.keeps_engine):
                     raise NotFoundError(
                         f"The engine {key} has just been removed on another node. Build it again.", remedy="build"

@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from trtcache.aliases import Revision, alias_name
 from trtcache.errors import InvalidOptionsError
@@ -26,7 +28,24 @@ _THREADS = 32
 
 
 class StoredRevision(Revision, ChecksummedModel):
+    """A revision with members or parts stores `engines` under another name, so that trtcache 0.1 cannot read it.
+
+    That release then takes the revision for damaged: it resolves nothing from it, and evicts none of its keys.
+    """
+
     name: str
+
+    @model_serializer(mode="wrap")
+    def _rename_engines(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        stored: dict[str, Any] = serialize(self)
+        if self.members or any(engine.parts for engine in self.engines):
+            stored["models"] = stored.pop("engines")
+        return stored
+
+    @model_validator(mode="before")
+    @classmethod
+    def _restore_engines(cls, stored: Any) -> Any:
+        return {"engines": stored["models"], **stored} if isinstance(stored, dict) and "models" in stored else stored
 
 
 def alias_folder(name: str) -> str:
@@ -116,7 +135,7 @@ class AliasHistory:
     def likely_keys(self, name: str, number: int) -> set[str]:
         """The keys that a damaged revision may name: those still legible in it, and those of the revision before."""
         text = b"".join(self.storage.read_bytes(name, number, file) or b"" for file in ALIAS_FILES)
-        before = self.read(name, number - 1).keys if number - 1 in self.storage.numbers(name) else []
+        before = self.read(name, number - 1).keys_with_parts if number - 1 in self.storage.numbers(name) else []
         return {key.decode() for key in re.findall(rb"[0-9a-f]{64}", text)}.union(before)
 
     def verify(self, name: str, *, dry_run: bool) -> str | None:

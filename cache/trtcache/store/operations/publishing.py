@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtcache.record import Failure
+from trtcache.record import BuiltBy, Failure
 from trtcache.store.directory import Directory
 from trtcache.store.disk.scratch import size_of
 from trtcache.store.job import AlreadyStored, EngineResult, Job, PartitionResult, Result
-from trtcache.store.manifests import EngineManifest
+from trtcache.store.manifests import EngineManifest, StoredSource
 from trtcache.store.names import BUILD_LOG, INFO_MARK, engine_name, info_name
 from trtcache.store.operations.entries import Entries
 from trtcache.store.operations.intermediates import SmallFiles
@@ -23,6 +23,7 @@ from trtcache.store.outage import BucketDownError
 from trtcache.store.upkeep.space import Space
 from trtcache.support import durable
 from trtcache.support.checksums import FileDigest
+from trtcache.support.version import own_version
 
 if TYPE_CHECKING:  # Importing the tier loads boto3, which is optional.
     from trtcache.store.bucket.tier import BucketTier
@@ -132,7 +133,7 @@ class Publisher:
         shutil.copyfile(self._jobs.log_path(key), folder / BUILD_LOG)
         members: dict[str, object] = {"engine": None, "calibration": None, "accuracy": None}
         if isinstance(result, PartitionResult):
-            files, members["parts"] = result.files, result.parts
+            files, members["parts"], members["outputs"] = result.files, result.parts, list(result.outputs)
         else:
             # If an earlier build of the key left an info file, the new entry has one too.
             wants_info = options.inspector_serialize or bool(first and first.has_info)
@@ -146,6 +147,8 @@ class Publisher:
                 "warnings": job.spec.warnings + result.warnings,
                 "created_at": datetime.now(UTC),
                 "build_seconds": result.seconds,
+                "source": StoredSource.of(job.request, job.file_names),
+                "built_by": BuiltBy(actor=job.actor or job.caller, trtcache=own_version()),
                 **members,
             }
         )

@@ -133,12 +133,12 @@ class References:
             while True:
                 old = self._history.newest(name, exact=True)
                 newest = old.revision if old else 0
-                is_absent = old is None or not (old.engines or old.damaged)
+                is_absent = old is None or old.is_deletion
                 if expected not in ((None, "absent") if is_absent else (None, "present", newest)):
                     state = "does not exist" if is_absent else f"is at revision {newest}"
                     raise PreconditionFailedError(f"The alias {name} {state}. Look at it again before you move it.")
                 new = next_revision(newest + 1)
-                if old and not old.damaged and old.keys == new.keys:
+                if old and old.has_engines_of(new):
                     # A repeated request adds no revision, so that a rollback still goes to what was there before.
                     if self._tier:  # The first request may have died before it told the other nodes.
                         self._tier.add_revision(name, old, None)

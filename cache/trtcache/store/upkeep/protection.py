@@ -22,7 +22,7 @@ class AliasUse:
         self.names_by_key: dict[str, list[str]] = {}
         self.damaged: list[tuple[str, datetime, set[str]]] = []
         for name, revision in sorted(newest.items()):
-            for key in revision.keys:
+            for key in revision.keys_with_parts:
                 self.names_by_key.setdefault(key, []).append(name)
             if revision.damaged:
                 keys = history.likely_keys(name, revision.revision)

@@ -4,9 +4,10 @@ import re
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
+from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
-from trtcache.aliases import Alias, Aliases, Node, alias_name
+from trtcache.aliases import Alias, Aliases, AliasKeys, Node, alias_name
 from trtcache.errors import InvalidOptionsError
 from trtcache.record import Record
 from trtcache.section import Section
@@ -20,7 +21,18 @@ router = APIRouter(prefix="/aliases", tags=["aliases"], responses=documented(422
 
 
 class AliasRequest(Section):
-    keys: list[str]
+    keys: list[str] | None = Field(None, description="One key for each target.")
+    members: dict[str, list[str]] | None = Field(None, description="In place of `keys`: the keys of each member.")
+    message: str | None = Field(None, description="Why the alias moves. Its history keeps this.")
+
+    def alias_keys(self) -> AliasKeys:
+        if (self.keys is None) == (self.members is None):
+            raise InvalidOptionsError('Give either "keys", a list, or "members", an object with a list for each.')
+        return self.members or self.keys or []
+
+
+class _Resolving(Node):
+    member: str | None = Field(None, description="The member to resolve, if the alias has members.")
 
 
 async def _expected(
@@ -39,6 +51,7 @@ async def _expected(
 
 _Name = Annotated[str, Path(description="NAME or NAME:TAG.", examples=["detector:prod"])]
 _Expected = Annotated[ExpectedState, Depends(_expected)]
+_Message = Annotated[str | None, Query(description="Why the alias moves. Its history keeps this.")]
 _BODY = {"required": True, "content": {"application/json": {"schema": AliasRequest.model_json_schema()}}}
 
 
@@ -59,7 +72,7 @@ def list_aliases(service: Service) -> Aliases:
 )
 async def put_alias(request: Request, response: Response, service: Service, name: _Name, expected: _Expected) -> Alias:
     wanted = await json_body(request, service, AliasRequest)
-    alias, is_new = await run_in_threadpool(service.aliases.set, name, wanted.keys, expected)
+    alias, is_new = await run_in_threadpool(service.aliases.set, name, wanted.alias_keys(), expected, wanted.message)
     response.status_code = 201 if is_new else 200
     _tag(response, alias.revision)
     return alias
@@ -68,8 +81,8 @@ async def put_alias(request: Request, response: Response, service: Service, name
 @router.get(
     "/{name}", summary="The record of the engine that loads on a node", response_model=Record, responses=documented(404)
 )
-def resolve_alias(request: Request, service: Service, name: _Name, node: Annotated[Node, Query()]) -> Response:
-    record, revision = service.aliases.resolve(name, node)
+def resolve_alias(request: Request, service: Service, name: _Name, query: Annotated[_Resolving, Query()]) -> Response:
+    record, revision = service.aliases.resolve(name, Node(**query.model_dump(exclude={"member"})), query.member)
     _tag(response := json_response(record), revision)
     if not record.lacks_table:
         remember(request, response, record.key, alias=(alias_name(name), revision))
@@ -89,11 +102,12 @@ def roll_back_alias(
     name: _Name,
     expected: _Expected,
     to: Annotated[int | None, Query(ge=1, le=10**18, description="A revision. Default: the one before.")] = None,
+    message: _Message = None,
 ) -> Alias:
-    _tag(response, (alias := service.aliases.roll_back(name, to, expected)).revision)
+    _tag(response, (alias := service.aliases.roll_back(name, to, expected, message)).revision)
     return alias
 
 
 @router.delete("/{name}", summary="Delete an alias", status_code=204, responses=documented(404, 412, 507))
-def delete_alias(service: Service, name: _Name, expected: _Expected) -> None:
-    service.aliases.delete(name, expected)
+def delete_alias(service: Service, name: _Name, expected: _Expected, message: _Message = None) -> None:
+    service.aliases.delete(name, expected, message)

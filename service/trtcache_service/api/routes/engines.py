@@ -18,7 +18,7 @@ from trtcache.store.index.listing import Filter
 from trtcache.store.names import checked_key
 from trtcache_service import logs
 from trtcache_service.api.bodies import build_request, submit_when_read
-from trtcache_service.api.dependencies import DryRun, Key, Service, Wait, Waits
+from trtcache_service.api.dependencies import DryRun, FileNames, Key, Service, Wait, Waits
 from trtcache_service.api.from_memory import json_response, remember
 from trtcache_service.api.openapi import BUILD_BODY
 from trtcache_service.api.problems import documented
@@ -40,18 +40,28 @@ router = APIRouter(prefix="/engines", tags=["engines"], responses=documented(422
     openapi_extra={"requestBody": BUILD_BODY},
 )
 async def post_engine(
-    request: Request, response: Response, service: Service, waits: Waits, wait: Wait = 0, dry_run: DryRun = False
+    request: Request,
+    response: Response,
+    service: Service,
+    waits: Waits,
+    names: FileNames,
+    wait: Wait = 0,
+    dry_run: DryRun = False,
+    keep_source: Annotated[bool, Query(description="Answer `blob_missing` for absent files, even on a hit.")] = False,
 ) -> Record | Response:
     """Equal requests share one build. If the build fails within the wait, the answer is its error."""
 
     def submit(*, blocking: bool) -> Ticket[Record] | Response:
-        ticket = service.admission.submit(wanted, uploads, dry_run=dry_run, blocking=blocking)
+        given = request.scope.get("file_names", {}) | names
+        ticket = service.admission.submit(
+            wanted, uploads, dry_run=dry_run, blocking=blocking, names=given, keep_source=keep_source
+        )
         logs.context.get({})["key"] = (record := ticket.record).key
         if dry_run or not record.cached or record.lacks_table:
             return ticket
         hit = json_response(ticket.answer(), {"Location": engine_link(record.key)})
-        if not uploads:
-            remember(request, hit, record.key, saved_seconds=record.build_seconds or 0)
+        if not (uploads or keep_source):
+            remember(request, hit, record.key, saved_seconds=record.build_seconds or 0, inputs=wanted.digests())
         return hit
 
     async with build_request(request, service) as (wanted, uploads):

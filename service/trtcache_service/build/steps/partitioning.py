@@ -66,6 +66,7 @@ def cut_into_parts(context: BuildContext, started: float, *, has_failed: bool = 
     """
     spec, loaded, root = context.job.spec, context.loaded, context.store.root
     assert spec.min_part_nodes is not None
+    outputs = [value.name for value in loaded.model.graph.outputs if value.name]
     with context.using_trials() as trials:
         context.log.report(Progress(step="analyse"))
         support = SupportChecker(trials, loaded.model, check_options(context, has_failed=has_failed))
@@ -83,7 +84,7 @@ def cut_into_parts(context: BuildContext, started: float, *, has_failed: bool = 
     files: dict[str, FileDigest] = {}
     parts = [_move_in(saved, requests.get(saved.part.index), context.folder, files) for saved in saved_parts]
     warnings = [request.warning for request in requests.values() if request.warning]
-    return PartitionResult(parts, files, warnings, round(time.monotonic() - started, 3))
+    return PartitionResult(parts, files, warnings, round(time.monotonic() - started, 3), outputs)
 
 
 def _move_in(saved: SavedPart, request: PartRequest | None, folder: Path, files: dict[str, FileDigest]) -> StoredPart:

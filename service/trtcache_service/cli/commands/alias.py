@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 from trtcache.cli.flag_groups import with_flag_groups
-from trtcache.cli.output import print_table, reported_failures
+from trtcache.cli.output import print_table, print_warnings, reported_failures
+from trtcache.errors import InvalidOptionsError
 from trtcache_service.cli.connection import CacheLocation, expand_key
 from trtcache_service.cli.flags import common
 
 if TYPE_CHECKING:
-    from trtcache.aliases import Alias, Revision
+    from trtcache.aliases import Alias, AliasKeys, Revision
     from trtcache.client.client import Expected
+    from trtcache_service.local_cache import Cache
 
 app = Typer(
     no_args_is_help=True,
@@ -26,19 +28,31 @@ _IfMatch = Annotated[
 ]
 
 
+_Keys = Annotated[
+    list[str],
+    Argument(
+        metavar="[MEMBER=]KEY...",
+        help="Engine keys or their first digits, one for each target. For engines that belong together, put each "
+        "one's member first: encoder=KEY decoder=KEY.",
+    ),
+]
+_Message = Annotated[str | None, Option("--message", "-m", help="Why the alias moves. Its history keeps this.")]
+
+
 @app.command("set")
 @with_flag_groups
 def set_alias(
     *,
     name: _Name,
-    keys: Annotated[list[str], Argument(help="Engine keys or their first digits, one for each target.")],
+    keys: _Keys,
     if_match: _IfMatch = None,
+    message: _Message = None,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
     """Point an alias at these engines, in place of its present engines."""
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        alias = cache.set_alias(name, [expand_key(cache, key) for key in keys], expected=_expected(if_match))
+        alias = cache.set_alias(name, _expanded(cache, keys), expected=_expected(if_match), message=message)
     _print(alias, as_json=as_json)
 
 
@@ -79,22 +93,42 @@ def rollback(
         int | None, Option(min=1, max=10**18, help="The revision to go back to. Default: the previous one.")
     ] = None,
     if_match: _IfMatch = None,
+    message: _Message = None,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
     """Go back to the engines of an earlier revision. The rollback is itself a new revision."""
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        _print(cache.roll_back_alias(name, to, expected=_expected(if_match)), as_json=as_json)
+        _print(cache.roll_back_alias(name, to, expected=_expected(if_match), message=message), as_json=as_json)
 
 
 @app.command()
 @with_flag_groups
-def delete(*, name: _Name, if_match: _IfMatch = None, as_json: common.AsJson = False, location: CacheLocation) -> None:
+def delete(
+    *,
+    name: _Name,
+    if_match: _IfMatch = None,
+    message: _Message = None,
+    as_json: common.AsJson = False,
+    location: CacheLocation,
+) -> None:
     """Delete an alias. Its engines stay, and a rollback brings it back."""
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        cache.delete_alias(name, expected=_expected(if_match))
+        cache.delete_alias(name, expected=_expected(if_match), message=message)
     if as_json:
         print(json.dumps({"name": name.strip().lower(), "deleted": True}))
+
+
+def _expanded(cache: "Cache", words: list[str]) -> "AliasKeys":
+    if not any("=" in word for word in words):
+        return [expand_key(cache, word) for word in words]
+    members: dict[str, list[str]] = {}
+    for word in words:
+        member, has_member, keys = word.partition("=")
+        if not has_member:
+            raise InvalidOptionsError(f"{word!r:.100} has no member, but other keys do. Write each as MEMBER=KEY.")
+        members.setdefault(member.strip().lower(), []).extend(expand_key(cache, key) for key in keys.split(","))
+    return members
 
 
 def _expected(revision: int | None) -> "Expected":
@@ -102,6 +136,7 @@ def _expected(revision: int | None) -> "Expected":
 
 
 def _print(alias: "Alias", *, as_json: bool, with_history: bool = False) -> None:
+    print_warnings(alias.warnings)
     if as_json:
         print(alias.model_dump_json(indent=2))
     else:
@@ -109,10 +144,14 @@ def _print(alias: "Alias", *, as_json: bool, with_history: bool = False) -> None
 
 
 def _print_table(revisions: list[tuple[str, "Revision"]]) -> None:
-    rows = [
-        [name, str(it.revision), f"{it.updated_at.astimezone():%Y-%m-%d %H:%M}", *cells]
-        for name, it in revisions
-        for cells in [(engine.key[:12], engine.describe()) for engine in it.engines]
-        or [("damaged" if it.damaged else "deleted", "")]
-    ]
-    print_table(["ALIAS", "REVISION", "UPDATED", "KEY", "TARGET"], rows)
+    rows = []
+    for name, it in revisions:
+        engines = [
+            (f"{member}={engine.key[:12]}" if member else engine.key[:12], engine.describe())
+            for member, own in it.by_member.items()
+            for engine in own
+        ]
+        when = f"{it.updated_at.astimezone():%Y-%m-%d %H:%M}"
+        for index, cells in enumerate(engines or [("damaged" if it.damaged else "deleted", "")]):
+            rows.append([name, str(it.revision), when, *cells, it.actor or "", "" if index else it.message or ""])
+    print_table(["ALIAS", "REVISION", "UPDATED", "KEY", "TARGET", "BY", "MESSAGE"], rows)

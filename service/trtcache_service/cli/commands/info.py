@@ -102,6 +102,10 @@ def _record_rows(record: "Record") -> _Rows:
         "engine": engine and f"{format_size(engine.size)}, sha256 {engine.sha256}",
         "graph hash": record.graph_hash,
         "created": record.created_at and f"{record.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
+        "source": (source := record.source)
+        and " ".join(filter(None, [source.name, source.model, "imported" if source.imported else None]))
+        + ("" if source.imported else ", kept" if source.kept else ", not kept"),
+        "built by": (by := record.built_by) and f"{by.actor or 'a caller with no token'}, with trtcache {by.trtcache}",
         "build time": record.build_seconds and f"{record.build_seconds:.1f} s",
         "calibration": table and f"{table.method}, {table.tensors} tensors, key {table.key[:12]}",
         "accuracy": accuracy

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -20,28 +21,37 @@ _Scope = Annotated[
 ]
 
 
+_Aliases = Annotated[
+    list[str] | None,
+    Option(help="Let it change only the aliases that match this glob, such as 'speech-*'. Repeat it for several."),
+]
+
+
 @app.command()
-def create(name: _Name, scope: _Scope = "read", tokens_file: common.TokensFile = None) -> None:
+def create(
+    name: _Name, scope: _Scope = "read", aliases: _Aliases = None, tokens_file: common.TokensFile = None
+) -> None:
     """Create a token, and print it. Only its hash is stored."""
     from trtcache_service.tokens import create_token
 
     with reported_failures():
-        token = create_token(path := _path(tokens_file), name, scope)
+        token = create_token(path := _path(tokens_file), name, scope, aliases or ())
     print(f"This token is shown only once. Serve with --tokens-file {path}", file=sys.stderr)
     print(token)
 
 
 @app.command("list")
 def list_tokens(tokens_file: common.TokensFile = None, as_json: common.AsJson = False) -> None:
-    """Print each token's name and scope."""
+    """Print each token's name, scope and alias patterns."""
     from trtcache_service.tokens import read_grants
 
     with reported_failures(as_json=as_json):
         grants = read_grants(_path(tokens_file)).values()
     if as_json:
-        print(json.dumps([{"name": grant.name, "scope": grant.scope} for grant in grants], indent=2))
+        print(json.dumps([{name: it for name, it in asdict(grant).items() if it} for grant in grants], indent=2))
     else:
-        print_table(["NAME", "SCOPE"], [[grant.name, grant.scope] for grant in grants])
+        rows = [[grant.name, grant.scope, ",".join(grant.aliases)] for grant in grants]
+        print_table(["NAME", "SCOPE", "ALIASES" * any(grant.aliases for grant in grants)], rows)
 
 
 @app.command()

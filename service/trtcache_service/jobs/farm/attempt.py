@@ -117,7 +117,8 @@ class JobAttempt:
 
     def _enqueue(self) -> None:
         assert self.job is not None
-        self._runner.enqueue(new_job(self.job.request, self.job.spec, self.job.miss))
+        origin = {"actor": self.job.actor, "file_names": self.job.file_names}
+        self._runner.enqueue(new_job(self.job.request, self.job.spec, self.job.miss).model_copy(update=origin))
 
     def _cancel_here(self) -> None:
         if job := self._runner.job(self._key):
