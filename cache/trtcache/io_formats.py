@@ -1,10 +1,11 @@
 """The types and memory layouts of an engine's inputs and outputs, written as trtexec does: `fp16:hwc8`."""
 
-import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from trtcache.errors import InvalidOptionsError, listed
+from trtcache.support.globs import is_glob, match_names
 
 EVERY_TENSOR = "*"
 LINEAR = "linear"
@@ -40,27 +41,34 @@ class IoFormat(NamedTuple):
 
 def resolve_formats(given: Mapping[str, str], dtypes: Mapping[str, str | None], option: str) -> dict[str, IoFormat]:
     """Return the formats that differ from the model's own, by tensor name. `dtypes` has each tensor's NumPy type."""
-    if unknown := given.keys() - dtypes.keys() - {EVERY_TENSOR}:
-        raise _unknown_tensor(option, min(unknown), list(dtypes))
+    entries = match_names(given, dtypes.keys(), option, "output" if "output" in option else "input")
     resolved = {}
     for name, own in dtypes.items():
-        dtype, layout = IoFormat.parse(given.get(name, given.get(EVERY_TENSOR, LINEAR)))
+        dtype, layout = IoFormat.parse(given[entries[name]] if name in entries else LINEAR)
         if dtype and NUMPY_NAMES[dtype] == own:
             dtype = None
         if dtype and not any({NUMPY_NAMES[dtype], own} <= kind for kind in _CASTABLE):
             raise InvalidOptionsError(
                 f"{option} asks for {name!r} in {dtype}, but the model has it in {own or 'no stated type'}. Types "
-                "change only among fp32, fp16 and bf16, or between int32 and int64. Name the tensors one by one, or "
-                "export the model with that type."
+                "change only among fp32, fp16 and bf16, or between int32 and int64. Use a narrower glob or exact "
+                "names, or export the model with that type."
             )
         if dtype or layout != LINEAR:
             resolved[name] = IoFormat(dtype, layout)
     return resolved
 
 
-def _unknown_tensor(option: str, name: str, known: Sequence[str]) -> InvalidOptionsError:
-    nearest = difflib.get_close_matches(name[:200], known, n=1)
-    return InvalidOptionsError(
-        f"{option} names {name!r:.200}, but the model has only {listed(map(repr, known))}."
-        + (f" Did you mean {nearest[0]!r}?" if nearest else f" {EVERY_TENSOR!r} stands for them all.")
-    )
+def without_needless_entries(given: Mapping[str, str]) -> dict[str, str]:
+    """Drop each `linear` entry that cannot be an exception to a glob, for use where the tensors are not known."""
+    globs = [name for name, text in given.items() if text != LINEAR and is_glob(name)]
+
+    def may_be_exception(name: str) -> bool:
+        if name == EVERY_TENSOR:
+            return False
+        return any(fnmatchcase(name, glob) or (is_glob(name) and ("*" in glob or "?" in glob)) for glob in globs)
+
+    return {
+        name: text
+        for name, text in given.items()
+        if text != LINEAR or (name != EVERY_TENSOR and may_be_exception(name))
+    }

@@ -9,7 +9,7 @@ Every option is in the key unless its field is marked `NotInKey`, with the reaso
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -113,6 +113,32 @@ def _as_range(value: object) -> object:
 
 
 Profile = dict[str, Annotated[ShapeRange, BeforeValidator(_as_range, json_schema_input_type=ShapeRange | list[int])]]
+
+
+class DimRange(NamedTuple):
+    """The sizes of one named dimension."""
+
+    min: int
+    opt: int
+    max: int
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _three_sizes(sizes: list[int]) -> list[int]:
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError("give one size, or min and max, or min, opt and max")
+    low, best, high = sizes[0], sizes[len(sizes) // 2], sizes[-1]
+    if not 0 <= low <= best <= high:
+        raise ValueError(f"it has min {low}, opt {best} and max {high}; make 0 <= min <= opt <= max")
+    return [low, best, high]
+
+
+_Sizes = Annotated[
+    _Dims, AfterValidator(_three_sizes), BeforeValidator(_as_list, json_schema_input_type=list[int] | int)
+]
 
 
 class CalibrationOptions(Section):
@@ -248,8 +274,8 @@ class BuilderOptions(Section):
     )
     input_formats: _Formats = Field(
         {},
-        description="The type and memory layout of the engine's inputs by name, such as `fp16:hwc8`. The name `*` "
-        "stands for every input that is not named.",
+        description="The type and memory layout of the engine's inputs, such as `fp16:hwc8`, by name or by "
+        "glob. An exact name wins over a glob.",
     )
     output_formats: _Formats = Field(
         {}, description="The type and memory layout of the engine's outputs, written as in `input_formats`."
@@ -289,7 +315,14 @@ class Options(Section):
     profiles: Annotated[list[Profile], KeyedAs("options.profiles")] = Field(
         [],
         max_length=MAX_PROFILES,
-        description="TensorRT's optimization profiles. Each gives a range of shapes for every dynamic input, by name.",
+        description="TensorRT's optimization profiles. Each gives a range of shapes for every dynamic input, by "
+        "name or by glob.",
+    )
+    dims: Annotated[dict[str, _Sizes], KeyedAs("options.profiles")] = Field(
+        {},
+        max_length=1024,
+        description="The range of each named dimension of the inputs: a size, or min and max, or min, opt and max. It "
+        "applies to every input that a profile leaves out.",
     )
     calibration: CalibrationOptions = Field(
         CalibrationOptions(), description="How the scales for quantization are computed from the calibration data."

@@ -124,7 +124,7 @@ def read_options(file: Path | None, flags: dict[str, Any]) -> Options:
         options = validate(Options, load_json_object(data, what)).model_dump(exclude_unset=True)
     for name, value in flags.items():
         section, _, field = name.rpartition(".")
-        if name == "labels":
+        if name in ("labels", "dims") and value is not None:
             options[name] = options.get(name, {}) | value
         elif value is not None:
             (options.setdefault(section, {}) if section else options)[field] = value

@@ -1,6 +1,7 @@
 """Rewrites a model in canonical form, which holds only what the graph hash covers.
 
-Engines are built from this form, so nothing that the hash ignores can change an engine.
+Engines are built from this form, so nothing that the hash ignores can change an engine. The one exception is
+whether the name of an axis is a placeholder, which is a part of the key by itself.
 """
 
 import itertools
@@ -26,6 +27,7 @@ from trtcache.graph.live import LiveGraph, LiveNode, Weight, domain_of
 from trtcache.graph.model import Body, Model, function_defaults
 from trtcache.graph.sizes import check_decoded_weights
 from trtcache.graph.skeleton import INLINE_BYTES, set_external_data
+from trtcache.graph.summary import is_placeholder
 from trtcache.graph.weights import Weights, byte_size, external_span, holds_varints
 
 _IR_VERSION = 10  # This ONNX IR version has function overloads, and every supported runtime reads it.
@@ -83,7 +85,7 @@ def _name_and_type(value: ValueInfoProto) -> ValueInfoProto:
         bare.type.ClearField("denotation")
     for dim in bare.type.tensor_type.shape.dim:
         dim.ClearField("denotation")
-        if dim.dim_value < 0 or not (dim.HasField("dim_value") or dim.dim_param):
+        if dim.dim_value < 0 or not (dim.HasField("dim_value") or dim.dim_param) or is_placeholder(dim.dim_param):
             dim.Clear()
         elif not isinstance(dim.dim_param, str):  # protobuf hands over bytes where a name is not UTF-8
             dim.dim_param = str(dim.dim_param)

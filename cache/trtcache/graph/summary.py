@@ -1,10 +1,19 @@
 """The facts that are stored about a model, so that later requests need not open the model again."""
 
+import math
+import re
 from dataclasses import dataclass
 
 SCHEME = 1  # version of the graph hash's format
 
 Dim = int | str | None  # a fixed size, the name of a dynamic axis, or None for an unnamed dynamic axis
+
+_PLACEHOLDER = re.compile(r"\W+|-1|none|unk|unknown", re.IGNORECASE)
+
+
+def is_placeholder(dim: Dim) -> bool:
+    """Whether an axis has a name such as `?`, which exporters write for "unknown" and which ties it to no other."""
+    return isinstance(dim, str) and _PLACEHOLDER.fullmatch(dim) is not None
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,16 @@ class InputSpec:
     @property
     def is_dynamic(self) -> bool:
         return self.shape is None or not all(isinstance(dim, int) for dim in self.shape)
+
+    @property
+    def axes(self) -> tuple[Dim, ...]:
+        """The declared shape, with None in place of each placeholder name."""
+        return tuple(None if is_placeholder(dim) else dim for dim in self.shape or ())
+
+    @property
+    def volume(self) -> int:
+        """The number of elements, or -1 where it is not fixed."""
+        return -1 if self.is_dynamic else math.prod(dim for dim in self.shape or () if isinstance(dim, int))
 
     def shape_text(self) -> str:
         if self.shape is None:

@@ -1,53 +1,67 @@
 """Checking optimization profiles against a model's inputs, and reducing them to what affects the engine."""
 
-import difflib
-import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from trtcache.errors import InvalidOptionsError, ProfileRequiredError, listed
+from trtcache.errors import InvalidOptionsError
 from trtcache.graph.limits import RANK, TENSOR_BYTES
-from trtcache.graph.summary import InputSpec
-from trtcache.options import Profile, ShapeRange
+from trtcache.graph.summary import InputSpec, is_placeholder
+from trtcache.keys.dimensions import Axis, check_dimension_names, completed, dimension_ranges, expand_globs, named_axes
+from trtcache.keys.missing_ranges import require_ranges
+from trtcache.options import DimRange, Profile, ShapeRange
 
 _MAX_SHAPE_VALUES = 64  # TensorRT's limit on the volume of a shape tensor
 
 
-def normalise_profiles(profiles: Sequence[Profile], inputs: Sequence[InputSpec]) -> list[Profile]:
+def normalise_profiles(
+    profiles: Sequence[Profile], dims: Mapping[str, DimRange], inputs: Sequence[InputSpec]
+) -> list[Profile]:
+    """Return the profiles in their long form, with exact names and all three bounds, as keys and builds use them."""
     specs = {spec.name: spec for spec in inputs}
+    check_dimension_names(dims, inputs)
     normalised = []
-    for index, profile in enumerate(profiles or [{}]):
-        where = f"profiles[{index}]"
-        if unknown := profile.keys() - specs.keys():
-            raise _unknown_input(where, min(unknown), list(specs))
-        require_ranges(profile, inputs, where if profiles else None)
-        kept = {name: given for name, given in sorted(profile.items()) if _has_effect(specs[name], given, where)}
-        _check_equal_symbols(kept, specs, where)
-        normalised.append({name: ShapeRange(min=it.min, opt=it.optimum, max=it.max) for name, it in kept.items()})
+    for index, written in enumerate(profiles or [{}]):
+        where = f"profiles[{index}]" if profiles else "the profile that dims gives"
+        named = expand_globs(written, inputs, where)
+        known = dimension_ranges(named, dims, inputs)
+        kept = {name: given for name, given in named.items() if _has_effect(specs[name], given, where)}
+        profile = completed(named, known, inputs)
+        require_ranges(profile, inputs, where if profiles else None, known)
+        for name in sorted(profile.keys() - named.keys()):
+            check_shape_range(specs[name], profile[name], where)
+            kept[name] = profile[name]
+        _check_named_axes(kept, inputs, where, {name for name in kept if dims and name not in named})
+        normalised.append(
+            {name: ShapeRange(min=it.min, opt=it.optimum, max=it.max) for name, it in sorted(kept.items())}
+        )
     for spec in inputs:
         if spec.shape is None and len({len(profile[spec.name].min) for profile in normalised}) > 1:
             raise InvalidOptionsError(f"The profiles give input {spec.name!r} different ranks. Give it one rank.")
     return [] if normalised == [{}] else normalised
 
 
-def require_ranges(profile: Profile, inputs: Sequence[InputSpec], where: str | None) -> None:
-    """Refuse a profile that lacks a dynamic input or a shape tensor. The error shows a complete profile."""
-    missing = [spec for spec in inputs if (spec.is_dynamic or spec.sets_a_shape) and spec.name not in profile]
-    if not missing:
-        return
-    example = {name: given.model_dump(exclude_none=True) for name, given in profile.items()}
-    specs = {spec.name: spec for spec in inputs}
-    symbols = _symbol_ranges(profile, specs)
-    example |= {spec.name: _example_range(spec, symbols) for spec in missing}
-    options = {"profiles": [example]}
-    raise ProfileRequiredError(
-        f"{f'{where} gives' if where else 'The request has no profile, so there is'} no range for "
-        f"{listed(map(_describe_need, missing), '; ')}. Shapes are never guessed. Put your own numbers in these "
-        f"options: {json.dumps(options)}",
-        inputs=[spec.name for spec in missing],
-        example=options,
-    )
+def untied_axes(profiles: Sequence[Profile], inputs: Sequence[InputSpec]) -> dict[str, list[int]]:
+    """The axes, by input, that share a placeholder name such as `?` and that the engine lets differ in size.
+
+    The graph hash cannot tell a placeholder from a real name, which ties its axes together. So these axes are a part of
+    the key, unless every profile fixes them at one size and the tie would make no difference.
+    """
+    groups: dict[object, list[Axis]] = {}
+    for spec in inputs:
+        for axis, dim in enumerate(spec.shape or ()):
+            if is_placeholder(dim):
+                groups.setdefault(dim, []).append((spec.name, axis))
+
+    def can_differ(axes: list[Axis], profile: Profile) -> bool:
+        return len({size for name, axis in axes for size in (profile[name].min[axis], profile[name].max[axis])}) > 1
+
+    untied: dict[str, list[int]] = {}
+    for axes in groups.values():
+        if len(axes) > 1 and any(can_differ(axes, profile) for profile in profiles):
+            for name, axis in axes:
+                untied.setdefault(name, []).append(axis)
+    return untied
 
 
 def check_shape_range(spec: InputSpec, given: ShapeRange, where: str) -> None:
@@ -74,10 +88,10 @@ def _element_bits(spec: InputSpec) -> int:
 
 
 def check_value_range(spec: InputSpec, given: ShapeRange, where: str) -> None:
-    if len(given.min) != _volume(spec):
+    if len(given.min) != spec.volume:
         raise InvalidOptionsError(
             f"Input {spec.name!r} {spec.shape_text()} is a shape, so {where} gives the range of its values: it needs "
-            f"{_volume(spec)} numbers and has {len(given.min)}."
+            f"{spec.volume} numbers and has {len(given.min)}."
         )
 
 
@@ -86,66 +100,25 @@ def _has_effect(spec: InputSpec, given: ShapeRange, where: str) -> bool:
         check_value_range(spec, given, where)
         return True
     # Only TensorRT can tell whether this input is a shape tensor, so its range stays in the key.
-    if spec.dtype in ("int32", "int64") and len(given.min) == _volume(spec) <= _MAX_SHAPE_VALUES:
+    if spec.dtype in ("int32", "int64") and len(given.min) == spec.volume <= _MAX_SHAPE_VALUES:
         return True
     check_shape_range(spec, given, where)
     return spec.is_dynamic
 
 
-def _volume(spec: InputSpec) -> int:
-    """The number of elements, or -1 where it is not fixed."""
-    return -1 if spec.is_dynamic else math.prod(dim for dim in spec.shape or () if isinstance(dim, int))
-
-
-def _check_equal_symbols(profile: Profile, specs: dict[str, InputSpec], where: str) -> None:
-    first: dict[str, tuple[str, int, int]] = {}
-    for name, given in profile.items():
-        for axis, (dim, size) in enumerate(zip(specs[name].shape or (), given.optimum, strict=False)):
-            if not isinstance(dim, str):
-                continue
-            other, other_axis, other_size = first.setdefault(dim, (name, axis, size))
-            # TensorRT does not compare axes within one input, and some exporters name every dynamic axis "?".
-            if other != name and other_size != size and _only_once(dim, specs[name], specs[other]):
-                raise InvalidOptionsError(
-                    f"The model calls axis {other_axis} of {other!r} and axis {axis} of {name!r} both {dim!r}, so "
-                    f"they are equal, but {where} optimises them for {other_size} and {size}. Give both one range."
-                )
-
-
-def _only_once(symbol: str, *specs: InputSpec) -> bool:
-    return all((spec.shape or ()).count(symbol) == 1 for spec in specs)
-
-
-def _symbol_ranges(profile: Profile, specs: dict[str, InputSpec]) -> dict[object, tuple[int, int, int]]:
-    return {
-        dim: (low, best, high)
-        for name, given in profile.items()
-        for dim, low, best, high in zip(specs[name].shape or (), given.min, given.optimum, given.max, strict=False)
-        if isinstance(dim, str)
-    }
-
-
-def _example_range(spec: InputSpec, symbols: dict[object, tuple[int, int, int]]) -> dict[str, list[int]]:
-    if not spec.is_dynamic:
-        axes = [(1, 1, 8)] * min(_volume(spec), _MAX_SHAPE_VALUES)
-    else:
-        shape = (None,) if spec.shape is None else spec.shape
-        axes = [(dim, dim, dim) if isinstance(dim, int) else symbols.get(dim, (1, 1, 8)) for dim in shape]
-    return {bound: [axis[index] for axis in axes] for index, bound in enumerate(("min", "opt", "max"))}
-
-
-def _describe_need(spec: InputSpec) -> str:
-    if spec.shape is None:
-        return f"input {spec.name!r} (the model gives no shape for it, so the profile sets its rank too)"
-    if not spec.is_dynamic:
-        return f"the values of input {spec.name!r}, which is used as a shape"
-    axes = [f"axis {axis}" for axis, dim in enumerate(spec.shape) if not isinstance(dim, int)]
-    return f"input {spec.name!r} {spec.shape_text()} (dynamic: {', '.join(axes)})"
-
-
-def _unknown_input(where: str, name: str, known: list[str]) -> InvalidOptionsError:
-    nearest = difflib.get_close_matches(name[:200], known, n=1)
-    return InvalidOptionsError(
-        f"{where} names {name!r}, which is no input of the model. Its inputs are {listed(map(repr, known)) or 'none'}."
-        + (f" Did you mean {nearest[0]!r}?" if nearest else "")
-    )
+def _check_named_axes(profile: Profile, inputs: Sequence[InputSpec], where: str, from_dims: set[str]) -> None:
+    """Refuse different `opt` sizes for axes of one name. TensorRT accepts different bounds, so those are allowed."""
+    for dim, axes in named_axes(inputs).items():
+        sizes = {profile[name].optimum[axis]: (name, axis) for name, axis in reversed(axes)}
+        if len(sizes) > 1:
+            (size, (name, axis)), (other_size, (other, other_axis)) = sorted(sizes.items(), key=lambda it: it[1])[:2]
+            source = (
+                f" The input {it!r} has its range from dims."
+                if (it := min({name, other} & from_dims, default=""))
+                else ""
+            )
+            raise InvalidOptionsError(
+                f"The model calls axis {axis} of {name!r} and axis {other_axis} of {other!r} both {dim!r}, so they "
+                f"are equal, but {where} optimises them for {size} and {other_size}.{source} Give both one range, or "
+                "export the model with a different name for each."
+            )

@@ -11,8 +11,8 @@ from blake3 import blake3
 from trtcache.capabilities import BACKENDS, Feature
 from trtcache.errors import CalibrationRequiredError, InvalidOptionsError, TargetUnavailableError
 from trtcache.graph.summary import ModelSummary, Selection
-from trtcache.io_formats import EVERY_TENSOR, LINEAR, IoFormat, resolve_formats
-from trtcache.keys.profiles import normalise_profiles
+from trtcache.io_formats import IoFormat, resolve_formats, without_needless_entries
+from trtcache.keys.profiles import normalise_profiles, untied_axes
 from trtcache.keys.specs import (
     NATIVE,
     SCALES_FROM_MODEL,
@@ -24,7 +24,7 @@ from trtcache.keys.specs import (
     PluginDigests,
     StatisticsSpec,
 )
-from trtcache.options import AccuracyOptions, BuilderOptions, CalibrationOptions
+from trtcache.options import AccuracyOptions, BuilderOptions, CalibrationOptions, DimRange
 from trtcache.precisions import PRECISIONS, in_table_order
 from trtcache.request import BuildRequest
 from trtcache.support.checksums import canonical_json
@@ -56,10 +56,13 @@ def resolve_build(
     sources = [available] if isinstance(available, AvailableTarget) else available
     choice = choose(sources, request.options.target, types or ())
     builder = _effective_builder_options(request, model, choice)
-    profiles = normalise_profiles(request.options.profiles, model.inputs)
+    dims = {name: DimRange(*sizes) for name, sizes in request.options.dims.items()}
+    profiles = normalise_profiles(request.options.profiles, dims, model.inputs)
     options = request.options.model_copy(update={"builder": builder}).keyed_as_written()
     if profiles:
         options["profiles"] = [{name: it.model_dump() for name, it in profile.items()} for profile in profiles]
+    if untied := untied_axes(profiles, model.inputs):
+        options["untied_axes"] = untied
     if embeds_plugins := request.options.embed_plugins and bool(plugins.engine):
         options["embed_plugins"] = True
         if (platform := request.options.target.platform) not in (None, choice.target.platform):
@@ -190,15 +193,11 @@ def _effective_builder_options(request: BuildRequest, model: ModelSummary, choic
         )
     dtypes = {it.name: it.dtype for it in model.inputs}
     inputs = resolve_formats(builder.input_formats, dtypes, "builder.input_formats")
-    # Only the worker knows the outputs, so their formats are keyed as written. A linear one matters only as an
-    # exception to `*`.
-    outputs = builder.output_formats
-    if outputs.get(EVERY_TENSOR, LINEAR) == LINEAR:
-        outputs = {name: text for name, text in outputs.items() if text != LINEAR}
     effective = {
         "gpu_fallback": builder.gpu_fallback and builder.dla_core is not None,
         "input_formats": {name: str(it) for name, it in inputs.items()},
-        "output_formats": outputs,
+        # Only the worker knows the outputs, so their formats are keyed as written.
+        "output_formats": without_needless_entries(builder.output_formats),
     }
     return builder.model_copy(update=effective)
 

@@ -5,6 +5,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from trtcache.errors import CalibrationRequiredError, InvalidOptionsError, ProfileRequiredError, TrtcacheError, listed
+from trtcache.keys.missing_ranges import NEVER_GUESSED, shortened
 from trtcache.options import BuilderOptions
 from trtcache.target import WINDOWS
 from trtcache_service.trtexec.line import Line, named_values, refusal
@@ -93,10 +94,10 @@ def _set_formats(line: Line, model: ModelFacts) -> None:
 def in_trtexec_terms(error: TrtcacheError, line: Line) -> TrtcacheError:
     """Reword an error so that it names trtexec's flags beside trtcache's options."""
     if isinstance(error, ProfileRequiredError) and "example" in error.extra:
-        lack = error.detail.partition(" Shapes are never guessed.")[0]
+        lack = error.detail.partition(NEVER_GUESSED)[0]
         detail = (
             f"{lack} trtexec would take 1 for such an axis; trtcache never guesses a shape. Put your own numbers in "
-            f"these flags: {shape_flags(error.extra['example']['profiles'][0])}"
+            f"these flags: {shape_flags(shortened(error.extra['example']['profiles'][0]))}"
         )
     elif isinstance(error, CalibrationRequiredError) and "precision" in line.origins:
         detail = (

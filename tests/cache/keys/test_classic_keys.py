@@ -103,7 +103,7 @@ def test_a_compatibility_level_stands_in_for_the_gpu():
         (AVAILABLE, {"builder": {"version_compatible": True}}, "builder.version_compatible needs classic TensorRT."),
         (AVAILABLE, {"builder": {"refit": True}}, "or TensorRT-RTX with a GPU"),
         (AVAILABLE.model_copy(update={"devices": [H100]}), {"builder": {"strip_weights": True}}, "the engine runs on"),
-        (ON_L4, {"builder": {"input_formats": {"y": "hwc"}}}, "names 'y', but the model has only 'x'"),
+        (ON_L4, {"builder": {"input_formats": {"y": "hwc"}}}, "names 'y', which is no input of the model"),
         (ON_L4, {"builder": {"input_formats": "int8:chw4"}}, "asks for 'x' in int8"),
         (ON_L4, {"builder": {"input_formats": "nhwc"}}, "write a format as TYPE, LAYOUT or TYPE:LAYOUT"),
     ],

@@ -27,6 +27,7 @@ _EXAMPLES = {
     "precision": ("fp32", "fp16", {}),
     "remainder": ("fp32", "fp16", _INT8),
     "profiles": (PROFILES, PROFILES * 2, {}),
+    "dims": ({"batch": 1}, {"batch": 2}, {"profiles": []}),
     "keep_float": ([], ["a"], _INT8),
     "plugins": ([], ["a.so"], {}),
     "embed_plugins": (False, True, {"plugins": ["a.so"]}),

@@ -22,19 +22,22 @@ def normalised(summary, *profiles):
 @pytest.mark.parametrize(
     ("summary", "profiles", "missing", "message"),
     [
-        (PAIR, [], ["a", "b"], "input 'a' [n, 4] (dynamic: axis 0); input 'b' [n, ?] (dynamic: axis 0, axis 1)"),
+        (PAIR, [], ["a", "b"], "'n' (axis 0 of 'a' and axis 0 of 'b'); input 'b' [n, ?] (dynamic: axis 0, axis 1)"),
         (PAIR, [{"a": [32, 4]}], ["b"], "profiles[0] gives no range for input 'b'"),
-        (ROWS, [{"x": [1, 4]}, {}], ["x"], "profiles[1] gives no range for input 'x'"),
+        (ROWS, [{"x": [1, 4]}, {}], ["x"], "profiles[1] gives no range for the dimension 'batch'"),
         (RESHAPE, [], ["shape"], "the values of input 'shape', which is used as a shape"),
         (UNRANKED, [], ["x"], "the profile sets its rank too"),
     ],
 )
-def test_a_missing_range_is_named_with_a_profile_to_paste(summary, profiles, missing, message):
+def test_a_missing_range_is_named_with_options_to_fill_in(summary, profiles, missing, message):
     with pytest.raises(ProfileRequiredError, match=re.escape(message)) as caught:
         normalised(summary, *profiles)
-    pasted = json.loads(caught.value.detail.partition("options: ")[2])
-    assert caught.value.extra == {"inputs": missing, "example": pasted}
-    assert spec(summary, pasted).profiles[0].keys() >= set(missing)
+    assert caught.value.extra["inputs"] == missing
+    for template in (caught.value.detail.partition("numbers: ")[2], json.dumps(caught.value.extra["example"])):
+        filled = json.loads(re.sub(r'"(MIN|OPT|MAX)\w*"', "4", template))
+        if len(profiles) == 1:
+            filled["profiles"][0] |= profiles[0]
+        assert spec(summary, filled).profiles[0].keys() >= set(missing)
 
 
 def test_input_names_are_taken_exactly():

@@ -75,7 +75,7 @@ def test_a_failed_build_leaves_the_old_output_and_says_why(tmp_path):
     ("arguments", "words"),
     [
         (["build", "absent.onnx"], "'absent.onnx' does not exist"),
-        (["build", "model.onnx"], "--shape x=1x32,1x32,8x32"),
+        (["build", "model.onnx"], "Add these flags, with your own numbers: --dim n=1,1,8"),
         (["build", "model.onnx", "-o", "model.onnx"], "one of the inputs"),
         (["build", "linked.onnx"], "link that leaves the model's folder"),
         (["hash", "hf://owner"], "hf://owner/repo/file"),

@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from trtcache.errors import InvalidOptionsError
-from trtcache_service.cli.flags.options import parse_labels, parse_profiles, shape_flags
+from trtcache_service.cli.flags.options import dim_flags, parse_dims, parse_labels, parse_profiles, shape_flags
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,17 @@ def test_each_profile_flag_adds_a_profile():
 def test_bad_shapes_are_refused(flags):
     with pytest.raises(InvalidOptionsError, match="--shape"):
         parse_profiles(flags, [])
+
+
+def test_dims_and_the_way_back():
+    dims = {"batch": [1, 1, 4], "past + $(x)": [0, 9], "a=b": [7]}
+    assert parse_dims(shlex.split(dim_flags(dims))[1::2]) == dims
+
+
+@pytest.mark.parametrize("flags", [["batch"], ["=1"], ["b=1x2"], ["b=1,2,3,4"], ["b=MIN,MAX"], ["b=1", "b=2"]])
+def test_bad_dims_are_refused(flags):
+    with pytest.raises(InvalidOptionsError, match="--dim"):
+        parse_dims(flags)
 
 
 def test_a_label_needs_a_value():

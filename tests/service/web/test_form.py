@@ -28,7 +28,7 @@ def test_a_build_with_every_file_and_the_suggested_profile(tab, server):
     tab.field("More options").fill('\ufeff{"builder": {"tf32": false}, "labels": {"from": "json"}}')
     tab.press("Build")
 
-    expect(tab.role("alert")).to_contain_text("no range for input 'x' [batch, 32, 8, 8]")
+    expect(tab.role("alert")).to_contain_text("no range for the dimension 'batch'")
     tab.press("Use the suggested profile")
     expect(tab.role("textbox", "max")).to_have_value("8x32x8x8")
     tab.role("textbox", "max").fill("[4, 32, 8, 8]")

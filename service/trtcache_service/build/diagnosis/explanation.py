@@ -3,7 +3,6 @@
 This runs only after a failure. Trial builds run in child processes, so a crash of TensorRT can be explained too.
 """
 
-import re
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -99,7 +98,7 @@ class _Diagnosis:
             cause = self._failure.error.detail
             advice = f" ONNX Runtime refuses the model too, so export it again. It says: {self._onnxruntime_error}"
             self.error = InvalidModelError(cause + advice if self._has_reached_tensorrt else cause)
-        elif not (self._blame_named_axes() or self._blame_nodes()) and self._has_reached_tensorrt:
+        elif not self._blame_nodes() and self._has_reached_tensorrt:
             self._blame_options()
 
     @cached_property
@@ -107,33 +106,6 @@ class _Diagnosis:
         """ONNX Runtime's reason for rejecting the model, or None if it accepts the model."""
         objection = self._context.trials.runtime_objection(ir.to_proto(self._context.loaded.model))
         return objection and f"{messages.gist(objection.split(' : ', 3)[-1])}."
-
-    def _blame_named_axes(self) -> bool:
-        """Checks whether a profile gives different sizes to input axes of the same name, which TensorRT forbids.
-
-        If so, it sets `error` and returns True.
-        """
-        for index, profile in enumerate(self._spec.profiles):
-            for name, sizes in self._sizes_by_axis_name(profile).items():
-                is_named = re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self._failure.tensorrt_said)
-                if len(set(sizes.values())) > 1 and is_named:
-                    axes = listed((f"{size} to {axis}" for axis, size in sizes.items()), " and ")
-                    self.error = InvalidOptionsError(
-                        f"profiles[{index}] gives {axes}, but the model names these axes {name!r}, so TensorRT "
-                        "requires them to be equal. Give them the same sizes, or export the model with a different "
-                        "name for each."
-                    )
-                    return True
-        return False
-
-    def _sizes_by_axis_name(self, profile: Profile) -> dict[str, dict[str, int]]:
-        sizes: dict[str, dict[str, int]] = {}
-        for tensor in self._context.loaded.summary.inputs:
-            given = profile[tensor.name].optimum if tensor.name in profile else []
-            for axis, (name, size) in enumerate(zip(tensor.shape or (), given, strict=False)):
-                if isinstance(name, str):
-                    sizes.setdefault(name, {})[f"axis {axis} of input {tensor.name!r}"] = size
-        return sizes
 
     def _blame_nodes(self) -> bool:
         """Looks for nodes that TensorRT cannot build. If there are any, it sets `error` and returns True.

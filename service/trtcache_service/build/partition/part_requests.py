@@ -40,7 +40,16 @@ from trtcache_service.build.partition.split import SavedPart
 
 # These options were applied to the whole model, so they are not copied to its parts. The same goes for the
 # preprocessing and batch size of the data.
-_APPLIED = {"partition", "partition_min_nodes", "fold_constants", "profiles", "keep_float", "precision", "remainder"}
+_APPLIED = {
+    "partition",
+    "partition_min_nodes",
+    "fold_constants",
+    "profiles",
+    "dims",
+    "keep_float",
+    "precision",
+    "remainder",
+}
 
 
 @dataclass(frozen=True)

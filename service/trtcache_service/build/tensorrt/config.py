@@ -6,7 +6,8 @@ from typing import Any
 from trtcache.capabilities import Feature, supports
 from trtcache.errors import InvalidOptionsError
 from trtcache.graph.summary import InputSpec
-from trtcache.keys.profiles import check_shape_range, check_value_range, require_ranges
+from trtcache.keys.missing_ranges import require_ranges
+from trtcache.keys.profiles import check_shape_range, check_value_range
 from trtcache.keys.specs import BuildSpec
 from trtcache.node.library import compute_capabilities, load_lean_runtime
 from trtcache.options import BuilderOptions, Profile

@@ -9,6 +9,7 @@ from trtcache.io_formats import EVERY_TENSOR
 from trtcache.request import load_json_object
 
 _SHAPE = re.compile(r"-?[0-9]{1,19}(?:x-?[0-9]{1,19})*")
+_SIZES = re.compile(r"[0-9]{1,18}(?:,[0-9]{1,18}){0,2}")
 
 
 def calibration_flags(
@@ -43,7 +44,27 @@ def _parse_shape(flag: str) -> tuple[str, dict[str, list[int]]]:
     return name, {"min": dims[0], "opt": dims[len(dims) // 2], "max": dims[-1]}
 
 
-def shape_flags(profile: dict[str, dict[str, list[int]]]) -> str:
+def parse_dims(flags: list[str]) -> dict[str, list[int]] | None:
+    dims: dict[str, list[int]] = {}
+    for flag in flags:
+        name, _, text = flag.rpartition("=")
+        if not name.strip() or not _SIZES.fullmatch(text := text.replace(" ", "")):
+            raise InvalidOptionsError(
+                f"--dim {flag!r:.200} is not NAME=SIZE, NAME=MIN,MAX or NAME=MIN,OPT,MAX in whole numbers. Write it as "
+                "batch=1,1,4."
+            )
+        sizes = [int(size) for size in text.split(",")]
+        if dims.setdefault(name.strip(), sizes) != sizes:
+            raise InvalidOptionsError(f"--dim gives {name!r:.200} two ranges. Give one.")
+    return dims or None
+
+
+def dim_flags(dims: dict[str, list[Any]]) -> str:
+    """Ranges of named dimensions as they would be typed in a shell."""
+    return " ".join("--dim " + shlex.quote(f"{name}={','.join(map(str, sizes))}") for name, sizes in dims.items())
+
+
+def shape_flags(profile: dict[str, dict[str, list[Any]]]) -> str:
     """A profile as it would be typed in a shell."""
     flags = (f"{name}={','.join('x'.join(map(str, dims)) for dims in it.values())}" for name, it in profile.items())
     return " ".join(f"--shape {shlex.quote(flag)}" for flag in flags)

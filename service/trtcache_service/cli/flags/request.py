@@ -10,11 +10,14 @@ from typer import Option
 
 from trtcache.capabilities import BACKENDS
 from trtcache.errors import ProfileRequiredError
+from trtcache.keys.missing_ranges import NEVER_GUESSED, what_to_add
 from trtcache.options import BuilderOptions, Options
 from trtcache.request import read_options
 from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.options import (
     calibration_flags,
+    dim_flags,
+    parse_dims,
     parse_formats,
     parse_labels,
     parse_profiles,
@@ -26,11 +29,15 @@ if TYPE_CHECKING:
 
 _SHAPE_HELP = (
     "The shapes of one dynamic input: NAME=SHAPE, NAME=MIN,MAX or NAME=MIN,OPT,MAX, with shapes like 1x3x224x224. "
-    "Repeat it for each input."
+    "NAME may be a glob. Repeat it for each input."
+)
+_DIM_HELP = (
+    "The sizes of one named dimension, for all inputs that have it: NAME=SIZE, NAME=MIN,MAX or NAME=MIN,OPT,MAX, such "
+    "as batch=1,1,4. Repeat it for each dimension."
 )
 _FORMAT_HELP = (
-    "The type and memory layout of an {0}, such as fp16, hwc or fp16:hwc8. Write NAME=FORMAT for one {0}, or FORMAT "
-    "for all. Repeat it for several."
+    "The type and memory layout of an {0}, such as fp16, hwc or fp16:hwc8. Write NAME=FORMAT with a name or a glob, "
+    "or FORMAT for all. Repeat it for several."
 )
 _REPEAT = "Repeat it for several."
 
@@ -141,6 +148,7 @@ _PlainBuilderFlags: Any = make_dataclass(
 
 @dataclass(frozen=True, kw_only=True)
 class BuilderFlags:
+    dim: Annotated[_Texts, Option(help=_DIM_HELP)] = None
     shape: Annotated[_Texts, Option(help=_SHAPE_HELP)] = None
     profile: Annotated[_Texts, Option(help=f"A whole optimization profile as JSON. {_REPEAT}")] = None
     plain: _PlainBuilderFlags
@@ -149,6 +157,7 @@ class BuilderFlags:
 
     def as_options(self) -> dict[str, Any]:
         return {f"builder.{name}": value for name, value in _given(self.plain).items()} | {
+            "dims": parse_dims(self.dim or []),
             "profiles": parse_profiles(self.shape or [], self.profile or []),
             "builder.input_formats": parse_formats(self.input_format or [], "--input-format"),
             "builder.output_formats": parse_formats(self.output_format or [], "--output-format"),
@@ -205,8 +214,11 @@ def submission_from(source: ModelFlags, *groups: Any) -> Iterator["Submission"]:
         with submission_of(source.model, read_options(source.options, flags), **data_paths(*groups)) as submission:
             yield submission
     except ProfileRequiredError as error:
-        example = shape_flags(error.extra["example"]["profiles"][0])
-        raise ProfileRequiredError(f"{error.detail} or in these flags: {example}", **error.extra) from None
+        dims, entries = what_to_add(error)
+        example = f"{dim_flags(dims)} {shape_flags(entries)}".strip()
+        lack = error.detail.partition(NEVER_GUESSED)[0]
+        detail = f"{lack}{NEVER_GUESSED} Add these flags, with your own numbers: {example}"
+        raise ProfileRequiredError(detail, **error.extra) from None
 
 
 def _given(group: Any, *but: str) -> dict[str, Any]:

@@ -57,13 +57,13 @@ def _layout(record):
 @pytest.mark.parametrize("given", [[1, 4, 16, 32], {"min": [1, 4, 8, 8], "opt": [1, 4, 16, 32], "max": [1, 4, 32, 32]}])
 def test_axes_that_share_a_name(server, given):
     model = _convolutions("1,4,side,side")
-    response = server.post(model, _shapes({"x": given}))
-    assert "CUDA driver" in server.get(response.json(), "log").text
-    detail = _failure(server, model, _shapes({"x": given}), "invalid_options")
-    assert detail.startswith("profiles[0] gives 16 to axis 2 of input 'x' and 32 to axis 3 of input 'x'")
-    assert "'side'" in detail
+    detail = problem(server.post(model, _shapes({"x": given})), 422, "invalid_options")
+    assert "axis 2 of 'x' and axis 3 of 'x' both 'side'" in detail
     server.build(model, _shapes({"x": [1, 4, 16, 16]}))
     server.build(_convolutions("1,4,height,width"), _shapes({"x": given}))
+    for axis in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        axis.dim_param = "?"  # Paddle2ONNX writes this placeholder, which must tie nothing.
+    server.build(model, _shapes({"x": given}))
 
 
 @pytest.mark.parametrize(

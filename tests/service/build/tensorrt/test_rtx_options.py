@@ -35,7 +35,10 @@ def test_tensors_keep_their_names_and_take_their_own_types(server):
     ("builder", "message"),
     [
         ({"input_formats": "hwc8"}, "A format does not fit its tensor"),
-        ({"output_formats": {"yy": "hwc"}}, "names 'yy', but the model has only 'y'. Did you mean 'y'?"),
+        (
+            {"output_formats": {"yy": "hwc"}},
+            "names 'yy', which is no output of the model. Its outputs are 'y'. Did you mean 'y'?",
+        ),
         ({"output_formats": "int8"}, "asks for 'y' in int8, but the model has it in float32"),
     ],
 )
