@@ -78,7 +78,7 @@ class EngineService:
     def start_serving(self) -> None:
         """Act as a server from now on: run any waiting job, and clean up regularly."""
         self.reader.uses_child = True
-        self._periodic.start(self.runner.start())
+        self._periodic.start(self.runner.start() | self.store.references.follow_aliases())
         self._start_upkeep()
 
     def check_ready(self) -> None:

@@ -135,3 +135,4 @@ def test_a_repeated_hit_shows_each_change_at_once(server):
     assert after_repeats(lambda: engine.write_bytes(engine.read_bytes()[::-1])).status_code == 202
     eventually(lambda: hit().status_code == 200)
     assert after_repeats(lambda: server.client.delete(f"/engines/{record['key']}")).status_code == 202
+    eventually(lambda: hit().status_code == 200)

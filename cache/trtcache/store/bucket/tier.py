@@ -1,6 +1,7 @@
 """The bucket as a tier of a store. Each change is made in the bucket first, and then copied to the directory."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from trtcache.store.upkeep.verify import Finding
 from trtcache.support.checksums import FileDigest
 from trtcache.support.file_state import FileState, state_at
 
+_PRELOAD_SECONDS = 10
 _MAX_REMEMBERED = 10_000
 
 
@@ -62,10 +64,17 @@ class BucketTier:
             self.sync.poll: POLL_SECONDS,
             self.bucket.finish_interrupted: 2,
             self.renew_uses: 5,
-            partial(self.aliases.all_newest, exact=True): LISTING_SECONDS,
             self._remove_expired: 120,
         }
         return {partial(self._unless_down, task): seconds for task, seconds in tasks.items()}
+
+    def follow_aliases(self) -> dict[Callable[[], object], float]:
+        """Load every alias, waiting a few seconds at most, and return the task that lists them again."""
+        load = partial(self._unless_down, partial(self.aliases.all_newest, exact=True))
+        pool = ThreadPoolExecutor(1, "aliases")
+        wait([pool.submit(load)], _PRELOAD_SECONDS)
+        pool.shutdown(wait=False)
+        return {load: LISTING_SECONDS}
 
     def manifest(self, key: str) -> EngineManifest | None:
         """An entry's manifest. If the mirror lacks it, the bucket is asked, so a new entry is found at once."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +95,7 @@ class AliasHistory:
     def __init__(self, storage: RevisionStorage, damage: DamageLog) -> None:
         self.storage = storage
         self._damage = damage
+        self._fetching = threading.Lock()  # Callers that want the same revisions at once fetch them only once.
         self._last: tuple[Mapping[str, int], dict[str, Revision]] = {}, {}
 
     def read(self, name: str, number: int) -> Revision:
@@ -110,7 +112,7 @@ class AliasHistory:
     def read_many(self, wanted: Sequence[tuple[str, int]]) -> list[Revision]:
         """Read revisions by name and number. Requests to a bucket are made in parallel."""
         if len(remote := [it for it in wanted if not self.storage.is_loaded(*it)]) > 1:
-            with ThreadPoolExecutor(_THREADS, thread_name_prefix="aliases") as pool:
+            with self._fetching, ThreadPoolExecutor(_THREADS, thread_name_prefix="aliases") as pool:
                 list(pool.map(lambda it: self.read(*it), remote))
         return [self.read(*it) for it in wanted]
 

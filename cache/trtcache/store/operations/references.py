@@ -104,6 +104,10 @@ class References:
             if entry:
                 self._cancel_parts(entry, runner)
 
+    def follow_aliases(self) -> dict[Callable[[], object], float]:
+        """Prepare a server to answer for a bucket's aliases from memory. Returns the tasks that it must then run."""
+        return self._tier.follow_aliases() if self._tier else {}
+
     def aliases(self) -> dict[str, Revision]:
         """The newest revision of every alias, including those that are deleted or damaged."""
         return self._history.all_newest(exact=self._tier is None)
