@@ -76,6 +76,8 @@ class AliasedEngine(BaseModel):
         "trtcache 0.1.",
     )
     parts: list[AliasedPart] = Field([], description="A partitioned model's parts.", exclude_if=lambda it: not it)
+    name: str | None = Field(None, description="The model's name. Null if it had none, or is no longer known.")
+    precision: str | None = None
     target: Target
     version_compatible: bool = False
     min_compute_capability: str | None = Field(

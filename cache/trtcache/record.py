@@ -94,6 +94,14 @@ class AliasMember(BaseModel):
     members: list[str] = Field(description="All members of that revision.")
 
 
+class PartOf(BaseModel):
+    """A partitioned model that has an engine as one of its parts."""
+
+    key: str
+    name: str | None
+    index: int = Field(description="The part's place in the model.")
+
+
 class JobRecord(BaseModel):
     key: str
     status: Status
@@ -130,6 +138,7 @@ class Record(JobRecord):
     precision: str = Field(
         description="The requested precision. For a model that came quantized, its own: int8, fp8, int4 or fp4."
     )
+    name: str | None = Field(None, description="The model's name for display: that of the source, also during a build.")
     target: Target
     min_compute_capability: str | None = Field(
         None, description="The lowest compute capability that has the engine's number types. Null if any will do."
@@ -148,6 +157,12 @@ class Record(JobRecord):
     build_seconds: float | None = None
     source: Source | None = Field(None, description="Null until it is built, and for an entry of trtcache 0.1.")
     built_by: BuiltBy | None = None
+    aliases: list[str] = Field(
+        [], description="Only in a listing: the aliases that point at this engine.", exclude_if=lambda value: not value
+    )
+    part_of: list[PartOf] = Field(
+        [], description="The models that have this engine as a part. A hit omits it.", exclude_if=lambda it: not it
+    )
     alias: AliasMember | None = Field(
         None, description="Only in the answer for a member of an alias.", exclude_if=lambda value: value is None
     )
@@ -168,6 +183,7 @@ class Record(JobRecord):
 class Page(BaseModel):
     items: list[Record]
     next: str | None = Field(description="The `cursor` for the next page; null on the last.")
+    total: int | None = Field(None, description="The number of records on all pages. Null with `count=false`.")
 
 
 class Use(BaseModel):

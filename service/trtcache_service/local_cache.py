@@ -123,13 +123,15 @@ class LocalCache(EngineService):
         text = self.files.table(hex_digest(of)) if isinstance(of, str) else self.calibrations.table(of.key)
         return convert_table(text, format, header)
 
-    def engines(self, **filters: str | Sequence[str] | None) -> Iterator[Record]:
+    def engines(self, **filters: str | Sequence[str] | bool | None) -> Iterator[Record]:
         fields = {"label": "labels", "q": "search"}
-        given: dict[str, Any] = {fields.get(name, name): value for name, value in filters.items() if value}
+        given: dict[str, Any] = {
+            fields.get(name, name): value for name, value in filters.items() if value or value is False
+        }
         self.store.update_index()
         cursor = None
         while True:
-            page = self.page(Filter(**given), cursor, _PAGE_ITEMS)
+            page = self.page(Filter(**given), cursor, _PAGE_ITEMS, count=False)
             yield from page.items
             if (cursor := page.next) is None:
                 return

@@ -19,7 +19,7 @@ import pytest
 from tests.support import models
 from trtcache.request import BuildRequest
 from trtcache.store.disk.scratch import size_of
-from trtcache.store.index.listing import Filter
+from trtcache.store.index.listing import Filter, Query
 from trtcache.store.job import AlreadyStored, EngineResult
 from trtcache.store.kinds import KINDS
 from trtcache.store.names import engine_name
@@ -180,10 +180,10 @@ class Desk:
             sizes = [size_of(self.layout.item(kind, key)) for key in self.layout.keys(kind)]
             assert totals.get(kind, (0, 0)) == (len(sizes), sum(sizes)), kind
         keys = self.layout.keys("engines")
-        assert {key for _, key in self.directory.index.page(set(), None, 1000)} == set(keys)
+        assert {key for _, key in self.directory.index.page(Query(), None, 1000)} == set(keys)
         for key in keys:
-            tags = {f"label:{name}={value}" for name, value in self.store.entries.labels(key).items()}
-            assert key in [listed for _, listed in self.directory.index.page(tags, None, 1000)]
+            tags = {f"label:{name}={value}".casefold() for name, value in self.store.entries.labels(key).items()}
+            assert key in [listed for _, listed in self.directory.index.page(Query(tags), None, 1000)]
 
 
 @contextmanager

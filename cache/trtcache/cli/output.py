@@ -18,6 +18,15 @@ if TYPE_CHECKING:
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as JSON.")]
 
+# Errors name a remedy only as an operation, in the member `remedy`. Here it becomes a command, in `hint`.
+_COMMANDS = {
+    "build": "trtcache build MODEL",
+    "calibrate": "trtcache calibrate MODEL",
+    "list_aliases": "trtcache alias list",
+    "unpin": "trtcache unpin {key}",
+    "wait": "trtcache wait {key}",
+}
+
 
 class ExitStatus(IntEnum):
     """Typer adds two more: 2 for a wrong command line, and 130 for Ctrl-C."""
@@ -60,10 +69,16 @@ def reported_failures(*, as_json: bool = False) -> Iterator[None]:
         from trtcache.record import Failure
         from trtcache.support.durable import disk_error
 
-        failure = Failure.of(disk_error(caught) if isinstance(caught, OSError) else caught)
+        error = disk_error(caught) if isinstance(caught, OSError) else caught
+        error.extra.pop("hint", None)  # A server's hint names a route.
+        if command := _COMMANDS.get(error.extra.get("remedy", "")):
+            error.extra["hint"] = command.format(key=str(error.extra.get("key", "KEY"))[:12])
+        failure = Failure.of(error)
         if as_json:
             print(failure.model_dump_json(indent=2))
         print(f"error ({failure.code}):", *map(printable, failure.detail.split("\n")), file=sys.stderr)
+        if command:
+            say(f"hint: {error.extra['hint']}")
         raise typer.Exit(
             ExitStatus.SERVER_DOWN if "server" in (failure.model_extra or {}) else ExitStatus.FAILED
         ) from None

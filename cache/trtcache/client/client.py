@@ -293,11 +293,11 @@ class Client:
         """Compare two engines: their requests, their sizes and the precisions of their layers."""
         return self._get(Diff, f"{_engine_path(key)}/diff/{hex_digest(other)}")
 
-    def engines(self, **filters: str | Sequence[str] | None) -> Iterator[Record]:
+    def engines(self, **filters: str | Sequence[str] | bool | None) -> Iterator[Record]:
         """Yield the records of engines and jobs, newest first. The filters are the query of `GET /engines`."""
         cursor = None
         while True:
-            page = self._get(Page, "/engines", **filters, cursor=cursor, limit=_PAGE_ITEMS)
+            page = self._get(Page, "/engines", **filters, cursor=cursor, limit=_PAGE_ITEMS, count=False)
             yield from page.items
             if (cursor := page.next) is None:
                 return

@@ -20,7 +20,7 @@ from trtcache.store.disk.memory_cache import MemoryCache
 from trtcache.store.disk.spool import Spool
 from trtcache.store.index.index import ListedEntry
 from trtcache.store.index.inventory import Inventory
-from trtcache.store.index.listing import part_tag, position_of, tags_of
+from trtcache.store.index.listing import PARTITIONED, part_tag, position_of, tags_of
 from trtcache.store.index.usage import Usage
 from trtcache.store.kinds import KINDS, Kind
 from trtcache.store.manifests import EngineManifest, Table, TableManifest
@@ -168,8 +168,8 @@ class Directory:
     def _describe(self, key: str) -> ListedEntry | None:
         if (manifest := self.entries.manifest(key)) is None:
             return None
-        tags = tags_of(manifest.spec, self.labels.get(key), self.known_types(manifest))
-        tags.update(map(part_tag, manifest.part_keys))
+        tags = tags_of(manifest.spec, self.labels.get(key), self.known_types(manifest), manifest.source_name)
+        tags.update(map(part_tag, manifest.part_keys), [PARTITIONED] if manifest.parts else [])
         return ListedEntry(
             created=position_of(manifest.created_at, key)[0],
             tags=tags | ({f"digest:{manifest.engine.sha256}"} if manifest.engine else set()),

@@ -86,6 +86,10 @@ class EngineManifest(ChecksummedModel):
         return self.spec.key
 
     @property
+    def source_name(self) -> str | None:
+        return self.source.names.get("model") if self.source else None
+
+    @property
     def keeps_engine(self) -> bool:
         """False for an engine that was built with `use_static_engine` off, and so is only in the spool."""
         return self.engine is None or engine_name(self.key) in self.files

@@ -30,8 +30,9 @@ from trtcache.errors import (
     listed,
 )
 from trtcache.parts import Part
-from trtcache.precisions import min_compute_capability
+from trtcache.precisions import engine_precision, min_compute_capability
 from trtcache.record import AliasMember, Record
+from trtcache.store.index.listing import model_name
 from trtcache.store.names import part_name
 from trtcache.store.operations.references import ExpectedState
 from trtcache.store.store import Store
@@ -229,11 +230,16 @@ class AliasService:
         return Revision(**{name: getattr(revision, name) for name in Revision.model_fields} | {"engines": engines})
 
     def _needs(self, key: str) -> dict[str, Any]:
-        """What an engine needs of a node beyond its target."""
+        """What an engine needs of a node beyond its target, and what a listing shows of it."""
         if (entry := self._store.entries.manifest(key)) is None:
             return {}
-        lowest = min_compute_capability(entry.spec.engine_target.backend, self._store.entries.number_types(entry))
-        return {"min_compute_capability": lowest, "embeds_plugins": entry.spec.embeds_plugins}
+        types = self._store.entries.number_types(entry)
+        return {
+            "min_compute_capability": min_compute_capability(entry.spec.engine_target.backend, types),
+            "embeds_plugins": entry.spec.embeds_plugins,
+            "name": model_name(entry.source_name, self._store.entries.labels(key)),
+            "precision": engine_precision(entry.spec.precision, types),
+        }
 
 
 def _unknown(name: str) -> NotFoundError:

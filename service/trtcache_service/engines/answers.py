@@ -67,6 +67,8 @@ class PendingAnswer:
         if answer.saved_seconds is not None:
             answer = answer._replace(builders=self._version)
             paths += self._builders.watched_paths(manifest.spec.plugins)
+        else:  # The record of a part names its models.
+            paths += [store.entries.manifest_path(it.key) for it in store.entries.models_with_part(answer.key)]
         if answer.alias:
             paths += store.references.paths_behind(*answer.alias)
         store.memory.remember(question, answer, Watch.since(self._started, paths), question_bytes + len(answer.body))

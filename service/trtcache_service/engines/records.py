@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from trtcache.errors import UnavailableError
 from trtcache.explain import Miss
 from trtcache.keys.specs import BuildSpec
 from trtcache.links import engine_link
 from trtcache.precisions import engine_precision, min_compute_capability
-from trtcache.record import EngineFile, Record, Source, Status
+from trtcache.record import EngineFile, PartOf, Record, Source, Status
+from trtcache.store.index.listing import model_name
 from trtcache.store.job import Job
 from trtcache.store.manifests import EngineManifest, StoredSource
 from trtcache.store.names import BUILD_LOG, DATA_NAME, part_name
@@ -29,6 +31,7 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
     lost = [f"The file {name} was damaged, and is gone. The engine is sound." for name in manifest.lost_files]
     if manifest.calibration and not has_table:
         lost.append("The calibration table is damaged or gone. The next request with the data makes it again.")
+    labels = store.entries.labels(key)
     record = _record(
         manifest.spec,
         "ready",
@@ -37,7 +40,8 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
         calibration=manifest.calibration,
         accuracy=manifest.accuracy,
         miss=manifest.miss,
-        labels=store.entries.labels(key),
+        name=model_name(manifest.source_name, labels),
+        labels=labels,
         pinned=store.references.is_pinned(key),
         created_at=manifest.created_at,
         build_seconds=manifest.build_seconds,
@@ -101,6 +105,7 @@ def job_record(store: Store, job: Job, queue_positions: Mapping[str, int] | None
         calibration=calibration,
         progress=store.jobs.latest_progress(key) if job.status == "building" else None,
         queue_position=(queue_positions or store.jobs.queue_positions()).get(key) if job.status == "queued" else None,
+        name=model_name(job.file_names.get("model"), job.request.options.labels),
         labels=job.request.options.labels,
         pinned=store.references.is_pinned(key),
         created_at=job.created_at,
@@ -109,6 +114,17 @@ def job_record(store: Store, job: Job, queue_positions: Mapping[str, int] | None
         links=_links(store, key, log=True, events=True, calibration=bool(calibration)) | _blob_link(key, engine),
         miss=job.miss,
     )
+
+
+def with_models(store: Store, record: Record) -> Record:
+    """Add the partitioned models that an engine is a part of. They come from the index, which a hit never reads."""
+    models = []
+    with suppress(UnavailableError):  # The record is still of use while the index is not.
+        for model in store.entries.models_with_part(record.key):
+            name = model_name(model.source_name, store.entries.labels(model.key))
+            indexes = (it.part.index for it in model.parts if it.part.key == record.key)
+            models += [PartOf(key=model.key, name=name, index=index) for index in indexes]
+    return record.model_copy(update={"part_of": models}) if models else record
 
 
 def absent_record(spec: BuildSpec, miss: Miss | None) -> Record:

@@ -38,7 +38,7 @@ from trtcache_service.engines.listing import list_engines
 from trtcache_service.engines.model_reader import ModelReader
 from trtcache_service.engines.parts import submit_parts
 from trtcache_service.engines.periodic import PeriodicRunner
-from trtcache_service.engines.records import key_record
+from trtcache_service.engines.records import key_record, with_models
 from trtcache_service.jobs.interface import Builders, Runner, engine_job
 from trtcache_service.jobs.local.builders import LocalBuilders
 from trtcache_service.jobs.local.runner import LocalRunner
@@ -100,11 +100,11 @@ class EngineService:
             record = self._record(key, may_lag) or record
         if record.is_active:
             self.runner.adopt(key)
-        return record
+        return with_models(self.store, record)
 
-    def page(self, wanted: Filter, cursor: str | None, limit: int) -> Page:
+    def page(self, wanted: Filter, cursor: str | None, limit: int, *, count: bool = True) -> Page:
         self.runner.refresh()
-        return list_engines(self.store, wanted, cursor, limit)
+        return list_engines(self.store, wanted, cursor, limit, count=count)
 
     def diff(self, key: str, other: str) -> Diff:
         return diff_engines(self.files, key, other)

@@ -162,7 +162,7 @@ def test_labels_merge_and_listings_filter_and_page(server):
     assert listed(limit=2, cursor=cursor) == ([keys[0]], None)
     assert listed(label=[f"suite={odd}", "stage"]) == ([keys[0]], None)
     assert listed(status="ready", precision="fp32", target="tensorrt-rtx")[0] == keys[::-1]
-    for nothing in ({"status": "failed"}, {"precision": "int8"}, {"target": "8.9"}, {"label": "suite=b"}):
+    for nothing in ({"status": "failed"}, {"precision": "int8"}, {"target": "7.5"}, {"label": "suite=b"}):
         assert listed(**nothing) == ([], None)
 
 

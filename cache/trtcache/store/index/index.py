@@ -1,5 +1,6 @@
 """The tables and queries of the index: listings, sizes, last uses, counters and model summaries."""
 
+import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 from trtcache.store.disk.layout import shard_of
 from trtcache.store.disk.locks import Locks
 from trtcache.store.index.database import Database
-from trtcache.store.index.listing import WORDS, Position
+from trtcache.store.index.listing import DIGESTS, NAME, PART, WORDS, AnyOf, Position, Query
 from trtcache.store.kinds import Kind
 from trtcache.store.names import is_key
 
@@ -84,20 +85,18 @@ class Index:
     def note_shard(self, path: str, seen: int) -> None:
         self._database.write(lambda db: db.execute("REPLACE INTO shards VALUES (?, ?)", (path, seen)))
 
-    def page(self, tags: set[str], before: Position | None, limit: int, search: str = "") -> list[Position]:
-        """The entries that have all these tags and match the search, newest first."""
-        # Sorting puts the most selective kinds of tag first: digest, graph_hash, then label.
-        first, *others = sorted(tags) or [""]
-        query = "SELECT created, key FROM " + ("tags AS it WHERE tag = ?" if tags else "engines AS it WHERE ? = ''")
-        query += " AND EXISTS (SELECT 1 FROM tags WHERE key = it.key AND tag = ?)" * len(others)
-        if search:
-            query += f" AND EXISTS (SELECT 1 FROM tags WHERE key = it.key AND tag > '{WORDS}'"
-            query += f" AND instr(substr(tag, {len(WORDS) + 1}), ?))"
-            others.append(search)
-        query += " AND (created, key) < (?, ?) ORDER BY created DESC, key DESC LIMIT ?"
+    def page(self, query: Query, before: Position | None, limit: int) -> list[Position]:
+        """The entries that match the query, newest first."""
+        source, arguments = _matching(query)
+        text = f"SELECT created, key FROM {source} AND (created, key) < (?, ?) ORDER BY created DESC, key DESC LIMIT ?"
         start = before or (2**63 - 1, "")
-        rows = self._rows(query, (first, *others, *start, limit), (_is_count, is_key))
+        rows = self._rows(text, (*arguments, *start, limit), (_is_count, is_key))
         return [row for row in rows if row < start]  # A damaged B-tree must not make a listing loop.
+
+    def matches(self, query: Query) -> int:
+        """The number of entries that match the query."""
+        source, arguments = _matching(query)
+        return int(self._rows(f"SELECT count(*) FROM {source}", tuple(arguments), (_is_count,))[0][0])
 
     def least_used(self, kind: Kind, smallest: int = 0) -> Iterator[tuple[int, str]]:
         """Yield the last use and the key of each item, oldest first. An item may have been used since."""
@@ -111,6 +110,8 @@ class Index:
             after = rows[-1]
 
     def keys_without(self, tag: str) -> list[str]:
+        if self.matches(Query({tag})) == self.matches(Query()):  # Counting is much faster than the search below.
+            return []
         query = "SELECT key FROM engines AS it WHERE NOT EXISTS (SELECT 1 FROM tags WHERE key = it.key AND tag = ?)"
         return [key for (key,) in self._rows(query, (tag,), (is_key,))]
 
@@ -176,6 +177,48 @@ class Index:
         for item in self._scan(shard_times):
             _insert(db, item)
         db.executemany("REPLACE INTO shards VALUES (?, ?)", shard_times.items())
+
+
+def _matching(query: Query) -> tuple[str, list[str]]:
+    """The FROM and WHERE clauses for a query, and their arguments."""
+    # Sorting puts the most selective kinds of tag first: digest, graph_hash, then label.
+    arguments = sorted(query.tags)
+    clauses = ["tags AS it WHERE tag = ?" if arguments else "engines AS it WHERE 1"]
+    clauses += ["EXISTS (SELECT 1 FROM tags WHERE key = it.key AND tag = ?)"] * (len(arguments) - 1)
+    if query.without:
+        clauses.append("it.key NOT IN (SELECT value FROM json_each(?))")
+        arguments.append(json.dumps(list(query.without)))
+    for condition in query.conditions:
+        alternatives = list(_alternatives(condition))
+        clauses.append(f"({' OR '.join(clause for clause, _ in alternatives) or '0'})")
+        arguments += [argument for _, argument in alternatives]
+    return " AND ".join(clauses), arguments
+
+
+def _alternatives(condition: AnyOf) -> Iterator[tuple[str, str]]:
+    """One SQL expression, with its argument, for each way to meet a condition."""
+
+    def has_text(prefix: str, table: str) -> str:
+        text = f"{_starts_with(prefix)} AND instr(substr(tag, {len(prefix) + 1}), ?)"
+        return f"EXISTS (SELECT 1 FROM tags WHERE key = {table}.key AND {text})"
+
+    if condition.keys:
+        yield "it.key IN (SELECT value FROM json_each(?))", json.dumps(list(condition.keys))
+    if word := condition.word:
+        yield "instr(it.key, ?) = 1", word
+        yield has_text(WORDS, "it"), word
+        parts = f"SELECT substr(tag, {len(PART) + 1}) FROM tags AS whole WHERE {_starts_with(PART)}"
+        yield f"it.key IN ({parts} AND {has_text(NAME, 'whole')})", word
+    if condition.is_in_digests:
+        yield has_text(DIGESTS, "it"), word
+    if condition.tags:
+        tags = json.dumps(list(condition.tags))
+        yield "it.key IN (SELECT key FROM tags WHERE tag IN (SELECT value FROM json_each(?)))", tags
+
+
+def _starts_with(prefix: str) -> str:
+    """A prefix ends in a colon, and a semicolon is the next character, so this range can use an index."""
+    return f"tag > '{prefix}' AND tag < '{prefix[:-1]};'"
 
 
 def _is_count(value: object) -> bool:

@@ -12,7 +12,7 @@ from trtcache.options import Options
 from trtcache.precisions import in_table_order
 from trtcache.store.directory import Directory
 from trtcache.store.disk.number_types import read_number_types
-from trtcache.store.index.listing import TYPED, Filter, Position
+from trtcache.store.index.listing import CURRENT, TYPED, Filter, Position, Query, part_tag
 from trtcache.store.kinds import KINDS
 from trtcache.store.manifests import EngineManifest
 from trtcache.store.names import BUILD_LOG, MANIFEST, engine_name, info_in_log, info_name, table_name
@@ -21,6 +21,8 @@ from trtcache.support.checksums import DamagedError, FileDigest
 
 if TYPE_CHECKING:  # Importing the tier loads boto3, which is optional.
     from trtcache.store.bucket.tier import BucketTier
+
+_MAX_MODELS = 100
 
 
 class Entries:
@@ -109,17 +111,31 @@ class Entries:
         return types
 
     def prepare_listing(self, wanted: Filter) -> None:
-        """Bring the index up to date with the bucket, and with the true precision of older entries."""
+        """Bring the index up to date with the bucket, and give older entries the tags that the filter needs."""
         if self._tier:
             self._tier.sync.catch_up()
-        for key in self._directory.index.keys_without(TYPED) if wanted.precision else ():
+        index = self._directory.index
+        for key in index.keys_without(TYPED) if wanted.precision or wanted.target else ():
             if manifest := self.manifest(key):
                 self.number_types(manifest)
                 self._directory.inventory.refresh("engines", key)
+        for key in index.keys_without(CURRENT) if wanted != Filter() else ():
+            self._directory.inventory.refresh("engines", key)
 
-    def page(self, tags: set[str], before: Position | None, limit: int, search: str = "") -> list[Position]:
-        """The entries that have all these tags and match the search, newest first. Some may have gone since."""
-        return self._directory.index.page(tags, before, limit, search)
+    def page(self, query: Query, before: Position | None, limit: int) -> list[Position]:
+        """The entries that match the query, newest first. Some may have gone since."""
+        return self._directory.index.page(query, before, limit)
+
+    def count(self, query: Query) -> int:
+        return self._directory.index.matches(query)
+
+    def models_with_part(self, key: str) -> list[EngineManifest]:
+        """The partitioned models that have this engine as a part, newest first, as far as this node knows them."""
+        found = (self._folders.manifest(model) for _, model in self.page(Query({part_tag(key)}), None, _MAX_MODELS))
+        return [model for model in found if model]
+
+    def manifest_path(self, key: str) -> Path:
+        return self._layout.entry(key) / MANIFEST
 
     def lacks_model(self, manifest: EngineManifest, options: Options) -> bool:
         """Whether a request asks for a saved model that the entry does not have. Only a worker can make one."""

@@ -9,7 +9,7 @@ from trtcache.aliases import Revision
 from trtcache.errors import PreconditionFailedError
 from trtcache.store.directory import Directory
 from trtcache.store.disk.aliases import ALIAS_FILE, StoredRevision
-from trtcache.store.index.listing import part_tag
+from trtcache.store.index.listing import Query, part_tag
 from trtcache.store.job import Job
 from trtcache.store.manifests import EngineManifest
 from trtcache.store.names import unknown_key
@@ -47,6 +47,17 @@ class References:
 
     def is_pinned(self, key: str) -> bool:
         return self._directory.pins.has(key)
+
+    def pinned_keys(self) -> set[str]:
+        return self._directory.pins.all()
+
+    def aliases_by_key(self) -> dict[str, list[str]]:
+        """The names of the aliases that point at each engine now."""
+        names: dict[str, list[str]] = {}
+        for name, revision in sorted(self._history.all_newest(exact=False).items()):
+            for key in dict.fromkeys(revision.keys):
+                names.setdefault(key, []).append(name)
+        return names
 
     def pin(self, key: str, require_engine: Callable[[], object]) -> None:
         """Pin a key, unless `require_engine` raises. Nothing is deleted or cancelled between the two."""
@@ -189,7 +200,7 @@ class References:
             self._directory.inventory.reconcile()
         for key in model.part_keys:
             self._entries.refresh(key)
-            models = {user for _, user in self._entries.page({part_tag(key)}, None, 2)}
+            models = {user for _, user in self._entries.page(Query({part_tag(key)}), None, 2)}
             if not self.is_pinned(key) and models <= {model.key}:
                 with self._locks.changing(key):
                     if (job := _engine_job(runner, key)) and job.is_active and not job.asked_for:

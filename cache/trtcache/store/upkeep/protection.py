@@ -71,7 +71,8 @@ class Protection:
         if refusal := self.pin_refusal(key):
             return refusal
         if names := self._aliases.names_by_key.get(key):
-            return InUseError(f"The engine {key} is in the alias {listed(names)}. Move or delete that first.")
+            detail = f"The engine {key} is in the alias {listed(names)}. Move or delete that first."
+            return InUseError(detail, remedy="list_aliases", aliases=names)
         # A damaged revision may name any engine that existed when it was written.
         for name, written_at, likely_keys in self._aliases.damaged:
             if key in likely_keys or ((entry := self._manifest(key)) and entry.created_at <= written_at):

@@ -82,15 +82,26 @@ def list_engines(
     graph_hash: str | None = None,
     precision: Annotated[EnginePrecision, AnyCase] | None = None,
     target: Annotated[
-        list[str] | None, Query(max_length=16, description="A backend, version, platform, GPU or compute capability.")
+        list[str] | None,
+        Query(
+            max_length=16, description="Where it must load: a backend, version, platform, GPU or compute capability."
+        ),
     ] = None,
-    label: Annotated[list[str] | None, Query(max_length=16, description="`name` or `name=value`.")] = None,
+    label: Annotated[list[str] | None, Query(max_length=16, description="`name` or `name=value`, in any case.")] = None,
     sha256: Annotated[str | None, Query(description="The SHA-256 of the engine's file.")] = None,
-    q: Annotated[str | None, Query(max_length=1200, description="A piece of a key, graph hash or label.")] = None,
+    q: Annotated[
+        str | None,
+        Query(
+            max_length=1200, description="Words that must each match a name, precision, alias, label, target or key."
+        ),
+    ] = None,
+    pinned: Annotated[bool | None, Query(description="Only pinned engines, or only others.")] = None,
+    count: Annotated[bool, Query(description="False leaves `total` out, which saves time on a large cache.")] = True,
     cursor: Annotated[str | None, Query(description="The `next` of the page before.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Page:
-    return service.page(Filter(status, graph_hash, precision, target or [], label or [], sha256, q), cursor, limit)
+    wanted = Filter(status, graph_hash, precision, target or [], label or [], sha256, q, pinned)
+    return service.page(wanted, cursor, limit, count=count)
 
 
 @router.get("/{key}", summary="The record, also of a failed build", response_model=Record, responses=documented(404))

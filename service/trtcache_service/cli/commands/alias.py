@@ -147,11 +147,16 @@ def _print_table(revisions: list[tuple[str, "Revision"]]) -> None:
     rows = []
     for name, it in revisions:
         engines = [
-            (f"{member}={engine.key[:12]}" if member else engine.key[:12], engine.describe())
+            (
+                f"{member}=" * bool(member) + engine.key[:12],
+                engine.name or "",
+                engine.precision or "",
+                engine.describe(),
+            )
             for member, own in it.by_member.items()
             for engine in own
         ]
         when = f"{it.updated_at.astimezone():%Y-%m-%d %H:%M}"
-        for index, cells in enumerate(engines or [("damaged" if it.damaged else "deleted", "")]):
+        for index, cells in enumerate(engines or [("damaged" if it.damaged else "deleted", "", "", "")]):
             rows.append([name, str(it.revision), when, *cells, it.actor or "", "" if index else it.message or ""])
-    print_table(["ALIAS", "REVISION", "UPDATED", "KEY", "TARGET", "BY", "MESSAGE"], rows)
+    print_table(["ALIAS", "REVISION", "UPDATED", "KEY", "MODEL", "PRECISION", "TARGET", "BY", "MESSAGE"], rows)

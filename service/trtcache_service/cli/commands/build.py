@@ -2,9 +2,11 @@
 
 import io
 import json
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from trtcache_service.local_cache import Cache
 
 _OUTPUT_HELP = "Write the engine to this file, or a partitioned model's parts to this folder."
+_WAIT_HELP = "With --no-wait, print the key as soon as the job is accepted. The build goes on in the background."
 _MODEL_DATA = "model.onnx.data"  # A saved model of over 2 GB looks for its weights under this name.
 
 
@@ -28,6 +31,7 @@ _MODEL_DATA = "model.onnx.data"  # A saved model of over 2 GB looks for its weig
 def build(
     *,
     output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None,
+    wait: Annotated[bool, Option(help=_WAIT_HELP)] = True,
     flags: EngineFlags,
     as_json: common.AsJson = False,
     location: CacheLocation,
@@ -36,11 +40,15 @@ def build(
     """Find a model's engine in the cache or build it, and print its key."""
     saved_model = flags.entry.save_model
     with reported_failures(as_json=as_json), submission_from(*flags.groups) as submission:
+        if not wait and (output or saved_model):
+            raise InvalidOptionsError(
+                "--no-wait writes no file. Leave -o and --save-model out, and repeat the command with them later."
+            )
         inputs = [*submission.paths, *filter(None, [flags.source.options])]
         _check_outputs(output, saved_model, inputs, may_be_folder=submission.request.options.partition)
         with location.open(**vars(settings)) as cache, progress_display() as show:
             try:
-                record = cache.build(submission, progress=show)
+                record = cache.build(submission, wait=wait, progress=show)
             except TrtcacheError as error:
                 if saved_model and "key" in error.extra:
                     with suppress(TrtcacheError):  # The build's own error matters more.
@@ -50,9 +58,25 @@ def build(
                 record = _write_result(cache, record, output, inputs, show)
             if saved_model:
                 _save_model(cache, record, saved_model, inputs, show)
-            where = output or cache.locate(record.key)
-    _print_summary(record, where)
+            where = "" if record.is_active else output or cache.locate(record.key)
+        if record.is_active and location.address is None:
+            _finish_in_background(record.key, location, settings)
+    if record.is_active:
+        print_warnings(record.warnings)
+        say(f"The job is {record.status}. Follow it with `trtcache log {record.key[:12]} --follow`, or with `wait`.")
+    else:
+        _print_summary(record, where)
     print(record.model_dump_json(indent=2) if as_json else record.key)
+
+
+def _finish_in_background(key: str, location: CacheLocation, settings: LocalSettings) -> None:
+    """The local cache has no server, so a process that outlives this command must run the job."""
+    given = vars(location) | vars(settings) | {"cache_dir": location.directory, "token": None}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
+    program = "from trtcache_service.cli.main import main; main()"
+    no_streams: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    # -P keeps a module in the user's folder from being imported in place of an installed one.
+    subprocess.Popen([sys.executable, "-P", "-c", program, "wait", key, *flags], start_new_session=True, **no_streams)
 
 
 def _check_outputs(output: Path | None, saved_model: Path | None, inputs: list[Path], *, may_be_folder: bool) -> None:

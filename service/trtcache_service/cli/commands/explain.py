@@ -8,7 +8,8 @@ from typer import Exit, Option
 from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import ExitStatus, print_table, print_warnings, printable, progress_display, reported_failures
 from trtcache.support.text import format_size
-from trtcache_service.cli.connection import CacheLocation, expand_key
+from trtcache_service.cli.alias_flags import AliasFlags, KeyOrAlias
+from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.request import EngineFlags, LocalSettings, submission_from
 
@@ -59,15 +60,16 @@ def why(
 @with_flag_groups
 def diff(
     *,
-    key: common.Key,
-    other: common.Key,
+    key: KeyOrAlias,
+    other: KeyOrAlias,
+    alias: AliasFlags,
     exit_code: _ExitCode = False,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
     """Compare two engines: their requests, their sizes and the precisions of their layers."""
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        found = cache.diff(expand_key(cache, key), expand_key(cache, other))
+        found = cache.diff(alias.key_of(cache, key), alias.key_of(cache, other))
     if as_json:
         print(found.model_dump_json(indent=2))
     else:

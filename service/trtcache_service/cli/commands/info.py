@@ -17,7 +17,8 @@ from trtcache.cli.output import print_table, print_warnings, reported_failures
 from trtcache.client.files import existing_file, file_sha256
 from trtcache.errors import NotFoundError, UnavailableError
 from trtcache.support.text import format_size
-from trtcache_service.cli.connection import CacheLocation, expand_key
+from trtcache_service.cli.alias_flags import AliasFlags
+from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
 
 if TYPE_CHECKING:
@@ -25,15 +26,18 @@ if TYPE_CHECKING:
     from trtcache_service.local_cache import Cache
 
 _Rows = list[list[str]]
+_LIKE_A_FILE = re.compile(r"[/\\]|^\.|\.(engine|plan|trt|onnx)$", re.IGNORECASE)
 
 
 @with_flag_groups
 def info(
     *,
     engine: Annotated[
-        str, Argument(metavar="KEY|FILE", help="A key or its first digits, or any TensorRT engine file.")
+        str,
+        Argument(metavar="KEY|ALIAS|FILE", help="A key or its first digits, an alias, or any TensorRT engine file."),
     ],
     layers: Annotated[bool, Option("--layers", help="Also list the layers.")] = False,
+    alias: AliasFlags,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
@@ -44,9 +48,9 @@ def info(
     found: dict[str, Any] = {"file": None, "record": None, "info": None}
     record = None
     with reported_failures(as_json=as_json):
-        if re.fullmatch(r"[0-9a-fA-F]{4,64}", engine.strip()) and not os.path.isfile(engine):  # noqa: PTH113
+        if not (_LIKE_A_FILE.search(engine) or os.path.isfile(engine)):  # noqa: PTH113
             with location.open(must_exist=True) as cache:
-                record = cache.record(expand_key(cache, engine))
+                record = cache.record(alias.key_of(cache, engine))
                 found["info"] = _info_of(cache, record)
         else:
             found["file"] = file = _read_file(existing_file(Path(engine), "The engine"))
@@ -94,6 +98,8 @@ def _record_rows(record: "Record") -> _Rows:
     hardware = [target.gpu, target.hardware_compatibility, *target.compute_capability]
     rows = {
         "key": record.key,
+        "model": record.name,
+        "part of": ", ".join(f"{it.name or ''} {it.key[:12]} (part {it.index})".strip() for it in record.part_of),
         "status": record.status + ", pinned" * record.pinned + ", not kept" * bool(engine and not engine.kept),
         "error": record.error and f"{record.error.code}: {record.error.detail}",
         "target": ", ".join(filter(None, [title(target.backend, target.version), target.platform, *hardware])),

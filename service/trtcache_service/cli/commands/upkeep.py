@@ -1,13 +1,15 @@
-"""`trtcache ls`, `stats`, `cancel`, `pin`, `unpin`, `verify` and `prune`. All of them work beside a running server."""
+"""`trtcache ls`, `stats`, `cancel`, `rm`, `pin`, `unpin`, `verify` and `prune`. They work beside a running server."""
 
 import json
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
+from trtcache.capabilities import DEFAULT_CAPABILITIES
 from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import ExitStatus, print_table, printable, reported_failures, say
+from trtcache.errors import NotFoundError
 from trtcache.precisions import EnginePrecision
 from trtcache.support.text import format_size
 from trtcache_service.cli.connection import CacheLocation, expand_key
@@ -22,6 +24,10 @@ _Status = Literal["queued", "building", "ready", "failed", "cancelled", "absent"
 @with_flag_groups
 def ls(
     *,
+    words: Annotated[
+        list[str] | None,
+        Argument(metavar="[WORD]...", help="List only engines whose row has all these words, in any letter case."),
+    ] = None,
     status: Annotated[_Status | None, Option(case_sensitive=False, help="List only engines with this status.")] = None,
     precision: Annotated[
         EnginePrecision | None, Option(case_sensitive=False, help="List only engines of this precision.")
@@ -29,38 +35,42 @@ def ls(
     graph_hash: Annotated[str | None, Option(help="List only engines of the model with this graph hash.")] = None,
     target: Annotated[
         list[str] | None,
-        Option(help="List only engines for this backend, version, platform, GPU or compute capability."),
+        Option(help="List only engines that load with this backend, version, platform, GPU or compute capability."),
     ] = None,
     label: Annotated[list[str] | None, Option(help="List only engines with this label, as NAME or NAME=VALUE.")] = None,
-    search: Annotated[
-        str | None, Option(help="List only engines whose key, graph hash or labels contain this text.")
-    ] = None,
+    search: Annotated[str | None, Option(help="Further words to search for, separated by spaces.")] = None,
+    pinned: Annotated[bool | None, Option(help="List only pinned engines, or only the others.")] = None,
     limit: Annotated[int | None, Option(min=1, max=10**18, help="List at most this many. Default: all.")] = None,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
     """List engines and jobs, newest first."""
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        text = " ".join([*(words or []), search or ""]).strip() or None
         found = cache.engines(
-            status=status, precision=precision, graph_hash=graph_hash, target=target, label=label, q=search
+            status=status, precision=precision, graph_hash=graph_hash, target=target, label=label, q=text, pinned=pinned
         )
         if as_json:
             items = ",\n".join(record.model_dump_json() for record in islice(found, limit))
             print(f'{{"items": [{items}]}}')
         else:
-            headings = ["KEY", "STATUS", "PRECISION", "TARGET", "SIZE", "CREATED", "LABELS"]
+            headings = ["KEY", "STATUS", "PRECISION", "MODEL", "TARGET", "SIZE", "CREATED", "ALIASES", "LABELS"]
             print_table(headings, list(map(_row, islice(found, limit))))
 
 
 def _row(record: "Record") -> list[str]:
-    target, engine = record.target, record.engine
+    target, engine, whole = record.target, record.engine, next(iter(record.part_of), None)
+    capabilities = target.compute_capability or [f"{record.min_compute_capability or DEFAULT_CAPABILITIES[0]}+"]
+    size = f"{len(record.parts)} parts" if record.parts else ""
     return [
         record.key[:12],
         record.status + ", pinned" * record.pinned,
         record.precision,
-        " ".join([target.backend, target.version, *target.compute_capability, *filter(None, [target.gpu])]),
-        "" if engine is None else format_size(engine.size) if engine.kept else "not kept",
+        f"part {whole.index} of {whole.name or whole.key[:12]}" if whole and not record.name else record.name or "",
+        " ".join([target.backend, target.version, *capabilities, *filter(None, [target.gpu])]),
+        size if engine is None else format_size(engine.size) if engine.kept else "not kept",
         f"{record.created_at.astimezone():%Y-%m-%d %H:%M}" if record.created_at else "",
+        " ".join(record.aliases),
         " ".join(f"{name}={value}" for name, value in record.labels.items()),
     ]
 
@@ -93,6 +103,31 @@ def cancel(*, key: common.Key, as_json: common.AsJson = False, location: CacheLo
     if as_json:
         print(record.model_dump_json(indent=2))
     say(f"Cancelled {record.key}")
+
+
+@with_flag_groups
+def rm(
+    *,
+    keys: Annotated[list[str], Argument(metavar="KEY...", help="Keys, or their first digits. An alias is not taken.")],
+    as_json: common.AsJson = False,
+    location: CacheLocation,
+) -> None:
+    """Remove engines or failed jobs. A build that has not ended is cancelled instead.
+
+    An engine that is pinned, or that an alias points at, is refused.
+    """
+    done: dict[str, list[str]] = {"removed": [], "cancelled": []}
+    with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
+        for key in dict.fromkeys([expand_key(cache, text) for text in keys]):  # A mistyped key stops them all.
+            cache.delete(key)
+            try:
+                outcome = "cancelled" if cache.record(key).status == "cancelled" else "removed"
+            except NotFoundError:
+                outcome = "removed"
+            done[outcome].append(key)
+            say(f"{outcome.capitalize()} {key}")
+    if as_json:
+        print(json.dumps(done))
 
 
 @with_flag_groups
