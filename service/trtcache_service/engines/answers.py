@@ -61,6 +61,8 @@ class PendingAnswer:
         manifest = store.entries.manifest(answer.key) if len(answer.body) <= MAX_BODY_BYTES else None
         if manifest is None or manifest.engine is None or not manifest.keeps_engine or store.jobs.exists(answer.key):
             return
+        if not store.entries.has_all_for_record(manifest):
+            return
         paths = store.entries.paths_behind(manifest, files)
         if manifest.source is None or not store.sources.is_kept(manifest.source) or not store.has_bucket:
             paths += store.sources.paths_behind(manifest.source.digests if manifest.source else answer.inputs)

@@ -25,6 +25,7 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
     has_table, number_types = manifest.calibration is not None, None
     with suppress(BucketDownError):  # During an outage, a hit is served with what this node knows.
         has_table = manifest.calibration is not None and store.tables.get(manifest.calibration.key) is not None
+    with suppress(BucketDownError):
         number_types = store.entries.number_types(manifest)
     has_log = BUILD_LOG in manifest.files
     links = _links(store, key, log=has_log, events=True, info=manifest.has_info, calibration=has_table)

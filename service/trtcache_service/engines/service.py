@@ -70,8 +70,8 @@ class EngineService:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.reader.close()
         self.runner.close()
+        self.reader.close()  # A partitioned model that finishes during the drain still needs its parts read.
         self._periodic.stop()
         self.store.close()
 

@@ -3,6 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -64,6 +65,16 @@ def test_no_answer_outlives_a_change_by_another_process(pair):
     writer.client.delete(f"{path}/pin")
     assert after(lambda: writer.client.delete(path))[0].status_code == 202
     reader.get(record, params={"wait": 100})
+
+
+def test_a_repeated_request_saves_a_damaged_model_again(pair):
+    server, model = pair[0], models.dense()
+    record = server.build(model, options := {"debug": {"save_model": True}})
+    time.sleep(0.05)
+    hit = partial(server.client.post, "/engines?wait=100", json={"model": models.digest(model), "options": options})
+    assert hit().status_code == hit().status_code == 200
+    flip(next(server.cache.glob(f"v1/models/*/{record['key']}/model.onnx")))
+    assert (hit().status_code, server.get(record, "model").status_code) == (201, 200)
 
 
 def test_hits_from_memory_are_counted(pair):

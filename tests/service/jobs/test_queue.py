@@ -1,12 +1,19 @@
 """The order of the queue, its limits, and which process runs a job."""
 
+import threading
 from contextvars import copy_context
+from unittest.mock import patch
 
 import pytest
 
 from tests.support.desk import Desk, Order, desk, folder
 from trtcache.errors import QueueFullError
+from trtcache.parts import Part
+from trtcache.store.job import PartitionResult
+from trtcache.store.manifests import StoredPart
+from trtcache.support.checksums import FileDigest
 from trtcache_service import logs
+from trtcache_service.jobs.local import runner
 
 __all__ = ["desk", "folder"]
 
@@ -64,3 +71,28 @@ def test_an_entry_with_more_labels_than_the_limit_still_hits(desk):
     key = desk.build(order := Order()).key
     desk.store.entries.merge_labels(key, labels := {f"label{number}": "1" for number in range(3000)})
     assert desk.submit(order, labels={"label0": "2"}).labels == labels | {"label0": "2"}
+
+
+def test_a_model_that_is_split_while_the_server_drains_gets_its_parts(folder):
+    def split_slowly(settings, job, folder, is_wanted):
+        started.set()
+        assert closing.wait(60)
+        (path := folder / "part-0.onnx").write_bytes(part.files["model"])
+        described = Part(index=0, kind="engine", nodes=[], node_count=3, inputs=[], outputs=[])
+        return PartitionResult(
+            [StoredPart(part=described, request=part.request())], {path.name: FileDigest.of_file(path)}, [], 0
+        )
+
+    part, started, closing = Order(), threading.Event(), threading.Event()
+    desk = Desk(folder)
+    del desk.service.runner._wake_dispatcher
+    close = desk.service.runner.close
+    with patch.object(runner, "run_in_worker", split_slowly), desk.service:
+        key = desk.submit(Order(partition=True)).key
+        assert started.wait(60)
+        desk.service.reader.uses_child = True
+        desk.service.runner.drain(60)
+        desk.service.runner.close = lambda: (closing.set(), close())
+    with Desk(folder) as restarted:
+        restarted.work()
+        assert restarted.service.record(key).status == "ready"

@@ -201,6 +201,14 @@ class Entries:
             self._directory.inventory.refresh("engines", key)
         return manifest
 
+    def has_all_for_record(self, manifest: EngineManifest) -> bool:
+        """Whether this node has an entry's table and number types.
+
+        Without them, a record made in an outage is partial.
+        """
+        has_table = manifest.calibration is None or self._directory.tables.path(manifest.calibration.key).exists()
+        return has_table and self._directory.known_types(manifest) is not None
+
     def paths_behind(self, manifest: EngineManifest, more: Iterable[str] = ()) -> list[Path]:
         """The files that an entry's record is computed from, including those whose absence matters."""
         layout, key = self._layout, manifest.key
@@ -208,6 +216,8 @@ class Entries:
         names = [] if self._tier else filter(manifest.is_essential, manifest.files)
         paths = [layout.entry(key) / name for name in (MANIFEST, *names, *more)]
         paths += [layout.job(key), layout.labels(key), layout.pin(key), layout.item("models", key) / MANIFEST]
+        if not self._tier:
+            paths += [layout.item("models", key) / name for name in self._directory.folders["models"].files(key)]
         if table := manifest.calibration:
             paths += [layout.item("calibration", table.key) / name for name in (MANIFEST, table_name(table.key))]
         return paths

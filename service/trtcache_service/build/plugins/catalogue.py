@@ -81,8 +81,12 @@ class Catalogue:
         return digests_of(self._directory, names)
 
     def paths(self, names: Iterable[str]) -> list[Path]:
-        """Returns the paths of plugin files. The names must have come from `resolve`, which validates them."""
-        return [self._directory.folder / name for name in names]
+        """Returns the paths of plugin files, and of their folder, in which a library that they link to could appear.
+
+        The names must have come from `resolve`, which validates them.
+        """
+        files = [self._directory.folder / name for name in names]
+        return [*files, self._directory.folder] if files else []
 
     def items(self, target: Target) -> list[PluginItem]:
         """Lists the plugins and their operators. A new or changed file is first loaded in a child process."""
