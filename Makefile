@@ -7,7 +7,7 @@ INSTALL := $(INSTALLER) --quiet --constraint constraints.txt
 # Modules are compiled when first used, and only once: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-fleet test-wheel lint bench clean
+.PHONY: serve test test-fleet test-tools test-wheel lint bench clean
 
 # Flags for the service go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.runtime
@@ -19,6 +19,10 @@ test: lint
 # Needs Temporal's CLI and SeaweedFS on PATH, which the tests start on loopback. .ci/run shows how to install them.
 test-fleet: $(VENV)/.dev
 	$(BIN)/pytest -m fleet tests/fleet --numprocesses 2 --dist loadgroup
+
+# Needs cosign, skopeo and docker-registry on PATH, and skips what lacks one. .ci/run shows how to install them.
+test-tools: $(VENV)/.dev
+	$(BIN)/pytest -m tools tests/test_other_tools.py
 
 # Installs the full wheel and the light install in new environments, and uses them.
 test-wheel: $(VENV)/.dev

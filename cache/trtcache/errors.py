@@ -97,6 +97,14 @@ class DigestMismatchError(TrtcacheError):
     code = "digest_mismatch"
 
 
+class SignatureInvalidError(TrtcacheError):
+    code = "signature_invalid"
+
+
+class InvalidImportError(TrtcacheError):
+    code = "invalid_import"
+
+
 class ExternalDataMissingError(TrtcacheError):
     code = "external_data_missing"
 

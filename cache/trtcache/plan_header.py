@@ -19,6 +19,7 @@ class PlanHeader(BaseModel):
         description="The TensorRT version. Null before TensorRT 10, which had a different header."
     )
     offset: int = Field(description="Where the plan starts in the file.")
+    stated_size: int | None = Field(None, exclude=True, description="The plan's size by its header, if it has one.")
     warnings: list[str] = []
 
 
@@ -45,4 +46,7 @@ def read_plan_header(path: Path) -> PlanHeader:
         return PlanHeader(backend=CLASSIC, version=None, offset=offset, warnings=warnings)
     if stated_size > size - offset:
         warnings.append(f"It is cut short: the header gives {stated_size:,} bytes, and there are {size - offset:,}.")
-    return PlanHeader(backend=_BACKENDS[magic], version=".".join(map(str, numbers)), offset=offset, warnings=warnings)
+    version = ".".join(map(str, numbers))
+    return PlanHeader(
+        backend=_BACKENDS[magic], version=version, offset=offset, stated_size=stated_size, warnings=warnings
+    )

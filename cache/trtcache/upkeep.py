@@ -12,6 +12,11 @@ class Damage(BaseModel):
 class Verification(BaseModel):
     checked: int
     damaged: list[Damage]
+    unsigned: list[str] = Field(
+        [],
+        description="If the cache has a key: the engines and aliases that no trusted key has signed.",
+        exclude_if=lambda it: not it,
+    )
 
 
 class Removed(BaseModel):

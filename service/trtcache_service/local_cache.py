@@ -9,29 +9,35 @@ and write the caller's files directly, or they wait for a job that runs in this 
 import json
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from trtcache.aliases import Alias, AliasKeys, Node
+from trtcache.aliases import Alias, AliasKeys, Node, alias_name, member_name
 from trtcache.client.checks import checked_keys, hex_digest, ready_engine
 from trtcache.client.files import CHUNK_BYTES, OnProgress, replacing
 from trtcache.client.submission import Submission, supplies_source
-from trtcache.errors import TrtcacheError
+from trtcache.errors import NotFoundError, TrtcacheError
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, Record, Stats
 from trtcache.request import validate
+from trtcache.signatures.statements import Signed
 from trtcache.store.index.listing import Filter
+from trtcache.store.names import is_key
 from trtcache.store.operations.references import ExpectedState
 from trtcache_service.engines.calibrations import convert_table
+from trtcache_service.engines.exports.archive import Export
 from trtcache_service.engines.local_files import Submit, submit_files
+from trtcache_service.engines.oci.writer import Archive
 from trtcache_service.engines.service import EngineService
 from trtcache_service.engines.ticket import AnyRecord, Ticket
 
 if TYPE_CHECKING:
     from trtcache.client.client import Client
+    from trtcache.client.signatures import SeenRevisions, Verifier
+    from trtcache.imports import ImportedArchive
 
 _Answer = TypeVar("_Answer")
 
@@ -78,12 +84,19 @@ class LocalCache(EngineService):
         self, engine: str | Record, path: Path, *, sha256: str | None = None, progress: OnProgress | None = None
     ) -> Record:
         record, file = ready_engine(engine, sha256, self.record)
+        if verifier := self._verifier:
+            verifier.check_engine(self._bundle(self.signatures.of_engine, record.key), record.key, file.sha256, record)
         with self.files.engine(record.key, file.sha256).file as source, replacing(path) as target:
             shutil.copyfileobj(source, target, CHUNK_BYTES)
         return record
 
     def resolve(self, alias: str, *, member: str | None = None, **node: Any) -> Record:
-        return self.aliases.resolve(alias, validate(Node, node), member)[0]
+        wanted, name = validate(Node, node), alias_name(alias)
+        check = self._verifier and self._verifier.alias_check(name, member and member_name(member), wanted)
+        record, revision = self.aliases.resolve(name, wanted, member)
+        if check:
+            check(self._bundle(self.signatures.of_alias, name, revision), record)
+        return record
 
     def fetch_model(
         self, key: str, path: Path, *, part: int | None = None, data: bool = False, progress: OnProgress | None = None
@@ -103,9 +116,50 @@ class LocalCache(EngineService):
         batching: bool = True,
         progress: OnProgress | None = None,
     ) -> None:
-        exports = self.exports
-        with exports.open(hex_digest(key), format, name, batching=batching) as export, replacing(path) as target:
+        export: Archive | Export
+        if format.strip().lower() == "oci":
+            export = self.archives.of_engine(key) if is_key(key) else self.archives.of_alias(key)
+        else:
+            if self._verifier:
+                self.check_signature(key, ready_engine(key, None, self.record)[1].sha256)
+            export = self.exports.open(hex_digest(key), format, name, batching=batching)
+        with export, replacing(path) as target:
             target.writelines(export.chunks())
+
+    def import_engine(
+        self,
+        path: Path,
+        target: Mapping[str, Any],
+        *,
+        precision: str | None = None,
+        info: Path | None = None,
+        calibration_table: Path | None = None,
+        labels: Mapping[str, str] | None = None,
+        progress: OnProgress | None = None,
+    ) -> Record:
+        from trtcache.client.imports import checked_import
+        from trtcache_service.engines.imports.plans import PlanFiles
+
+        description, _ = checked_import(path, target, precision, labels, info, calibration_table)
+        return self.plan_importer.add(PlanFiles(path, path.name, info, calibration_table), description)
+
+    def import_archive(self, path: Path, *, progress: OnProgress | None = None) -> "ImportedArchive":
+        return self.archive_importer.add(path)
+
+    def sign(self, key_or_alias: str) -> Signed:
+        sign = self.signatures.sign_engine if is_key(key_or_alias) else self.signatures.sign_alias
+        return sign(key_or_alias)
+
+    def attestation(self, key_or_alias: str, revision: int | None = None) -> dict[str, Any]:
+        name, signatures = key_or_alias, self.signatures
+        return dict(json.loads(signatures.of_engine(name) if is_key(name) else signatures.of_alias(name, revision)))
+
+    def check_signature(self, key: str, sha256: str) -> None:
+        if verifier := self._verifier:
+            verifier.check_engine(self._bundle(self.signatures.of_engine, key), key, sha256, None)
+
+    def forget_revision(self, alias: str) -> None:
+        self._seen().forget(alias_name(alias))
 
     def locate(self, key: str) -> str:
         """Return the folder of an engine's files, after downloading them if only the bucket has them."""
@@ -158,6 +212,25 @@ class LocalCache(EngineService):
     def stats(self) -> Stats:
         self.store.update_index()
         return super().stats()
+
+    @cached_property
+    def _verifier(self) -> "Verifier | None":
+        """Only VERIFY_KEY makes a command verify, as it does with a server."""
+        if self.signer.verify_keys is None:
+            return None
+        from trtcache.client.signatures import Verifier
+
+        return Verifier(self.signer.verify_keys, self._seen())
+
+    def _seen(self) -> "SeenRevisions":
+        from trtcache.client.signatures import SeenRevisions
+
+        return SeenRevisions(self.store.cache_dir, "local")
+
+    def _bundle(self, read: Callable[..., bytes], *subject: object) -> bytes | None:
+        with suppress(NotFoundError):
+            return read(*subject)
+        return None
 
     def _submit_files(self, submit: Submit[_Answer], submission: Submission) -> _Answer:
         return submit_files(self.store, submit, submission.request, lambda: submission.files)

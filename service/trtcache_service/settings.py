@@ -48,6 +48,8 @@ class Settings(BaseSettings):
     drain_timeout: float = Field(25, ge=0)
     plugin_dir: _Path | None = None
     tokens_file: _Path | None = None
+    signing_key: _Path | None = Field(None, repr=False)
+    verify_key: _Path | None = None
     allow_anonymous: bool = False
     allowed_hosts: Annotated[tuple[str, ...], NoDecode, _CommaSeparated] = ()
     bucket: str | None = None
@@ -74,6 +76,10 @@ class Settings(BaseSettings):
             )
         if self.temporal and find_spec("temporalio") is None:
             raise UnavailableError("A farm needs temporalio. Install the extra `fleet`, or unset TRTCACHE_TEMPORAL.")
+
+    def for_builds(self) -> Self:
+        """The settings that a build process gets. It parses strangers' files, so it must not learn where the key is."""
+        return self.model_copy(update={"signing_key": None})
 
     def as_environment(self) -> dict[str, str]:
         values = self.model_dump(mode="json", exclude_none=True)

@@ -4,6 +4,7 @@ from tests.fleet.bucket_nodes import fleet_on
 from tests.fleet.bucket_server import BucketServer
 from tests.fleet.machines import Farm
 from tests.fleet.temporal_server import TemporalServer
+from tests.support.signing import key_pair
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
@@ -48,5 +49,6 @@ def farm(tmp_path_factory, temporal, bucket_server):
     """A test that ends one of its machines puts another in that place."""
     temporal.await_start()
     environment = bucket_server.environment() | {"TRTCACHE_TEMPORAL": temporal.address}
+    environment["TRTCACHE_SIGNING_KEY"] = str(key_pair().private)
     with Farm(tmp_path_factory.mktemp("farm"), environment) as running:
         yield running

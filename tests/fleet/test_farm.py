@@ -13,6 +13,8 @@ from tests.service.build.partition.helpers import parsed
 from tests.support import models, plugins
 from tests.support.machine import H100
 from tests.support.server import eventually, problem
+from tests.support.signing import key_pair
+from trtcache import Client
 
 pytestmark = pytest.mark.fleet
 
@@ -44,6 +46,13 @@ def test_64_equal_requests_over_both_nodes_give_one_build_and_one_digest(farm):
     assert len({(answer.json()["key"], answer.json()["engine"]["sha256"]) for answer in answers}) == 1
     assert (farm.ada.metric("builds_total") - before, farm.blackwell.ran(answers[0].json()["key"])) == (1, 0)
     _assert_whole(answers[0].json(), farm.one, farm.two)
+
+
+def test_a_worker_signs_the_engine_and_a_node_the_revision(farm, tmp_path):
+    key = farm.one.build(models.dense(), ADA)["key"]
+    assert "warnings" not in farm.two.client.put("/aliases/signed", json={"keys": [key]}).json()
+    with Client(str(farm.one.client.base_url), cache_dir=tmp_path, verify_key=key_pair().public) as node:
+        assert node.fetch(node.resolve("signed"), tmp_path / "engine").key == key
 
 
 def test_workers_get_only_their_own_builds_and_share_one_calibration(farm):

@@ -5,8 +5,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support import models
-from tests.support.desk import Desk, Order
+from tests.support import models, signing
+from tests.support.desk import Desk, Order, quick_folder
 from tests.support.steps import Step, stepping
 from trtcache.parts import Part
 from trtcache.store.job import PartitionResult
@@ -75,7 +75,45 @@ def upload_at_the_cost_of_an_engine(desk):
     return [Act(lambda desk: desk.store.uploads.size(models.digest(data)) or desk.put_blob(data), holds)]
 
 
-STORIES = [publish_an_int8_engine, hand_over_and_then_keep, upload_at_the_cost_of_an_engine]
+def import_a_plan_and_sign_it(desk):
+    data, keys = signing.plan(), []
+
+    def add(desk):
+        keys[:] = [signing.import_plan(desk, data, labels={"a": "1"}).key]
+
+    def is_signed(name):
+        return lambda desk: desk.service.signatures.of_alias(name) and desk.service.signatures.of_engine(keys[0])
+
+    def set_unsigned(desk):
+        desk.service.aliases.set("unsigned", keys)
+
+    return [
+        Act(add, lambda desk: desk.engine(keys[0]) == data and desk.service.record(keys[0]).labels == {"a": "1"}),
+        Act(set_unsigned, lambda desk: desk.service.aliases.get("unsigned").keys == keys),
+        Act(lambda desk: desk.service.signatures.sign_alias("unsigned"), is_signed("unsigned")),
+        Act(lambda desk: desk.service.aliases.set("signed", keys), is_signed("signed")),
+    ]
+
+
+def import_an_archive(desk):
+    with quick_folder() as folder, open_desk(folder) as origin:
+        origin.service.aliases.set("a", [origin.build(order := Order("int8", labels={"a": "1"})).key])
+        data = signing.archive_of(origin, "a")
+
+    def holds(desk):
+        is_whole = is_served(desk, order) and desk.files.table(order.key) and desk.service.record(order.key).labels
+        return is_whole and desk.service.signatures.of_alias("a") and desk.service.verify(dry_run=True).unsigned == []
+
+    return [Act(lambda desk: signing.import_archive(desk, data), holds)]
+
+
+STORIES = [
+    import_a_plan_and_sign_it,
+    import_an_archive,
+    publish_an_int8_engine,
+    hand_over_and_then_keep,
+    upload_at_the_cost_of_an_engine,
+]
 
 
 @dataclass(frozen=True)
@@ -102,7 +140,7 @@ class Scene:
 
 
 def open_desk(folder):
-    return Desk(folder, max_size=100_000)
+    return Desk(folder, max_size=100_000, signing_key=signing.key_pair().private)
 
 
 def scenes(folder, story):

@@ -34,6 +34,8 @@ class EngineSource(Protocol):
         self, engine: str | Record, path: Path, *, sha256: str | None = None, progress: OnProgress | None = None
     ) -> Record: ...
 
+    def forget_revision(self, alias: str) -> None: ...
+
 
 @dataclass(frozen=True)
 class NodeFlags:
@@ -60,6 +62,9 @@ class PullFlags:
     node: NodeFlags
     device: Annotated[int | None, Option(min=0, help="The number of the GPU to pull for, if the GPUs differ.")] = None
     detect: Annotated[bool, Option(help="Detect on this machine whatever the flags do not give.")] = True
+    reset_revision: Annotated[
+        bool, Option("--reset-revision", help="Accept an older signed revision than this node has verified before.")
+    ] = False
     as_json: AsJson = False
 
 
@@ -74,6 +79,8 @@ def run_pull(flags: PullFlags, connection: AbstractContextManager[EngineSource])
         if flags.detect and not is_key(name):
             node, is_lean = _add_detected(node, flags.device)
         with connection as source, progress_display() as show:
+            if flags.reset_revision:
+                source.forget_revision(name)
             found = name if is_key(name) else source.resolve(name, **node)
             if is_lean and not isinstance(found, str):
                 detect.check_lean_runtime(name, found.key_parts)

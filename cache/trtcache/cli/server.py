@@ -35,6 +35,10 @@ class ServerFlags:
         Option(help="The local cache, or with --server the folder for copies. Default: in the user's cache folder."),
     ] = None
 
+    verify_key: Annotated[
+        Path | None, Option(help="A PEM file of trusted public keys. Fetch only what one of them has signed.")
+    ] = None
+
     @property
     def address(self) -> str | None:
         """The server's URL, or None for the local cache. --cache-dir overrides TRTCACHE_SERVER, but not --server."""
@@ -48,7 +52,12 @@ class ServerFlags:
         from trtcache.client.client import Client
 
         client = Client(
-            self.address, self.token, cache_dir=self.cache_dir, max_copies=self.max_copies, retry_for=self.retry_for
+            self.address,
+            self.token,
+            cache_dir=self.cache_dir,
+            max_copies=self.max_copies,
+            retry_for=self.retry_for,
+            verify_key=self.verify_key,
         )
         with client, _showing_retries():
             yield client

@@ -1,6 +1,7 @@
 """The `Client` class."""
 
 import io
+import json
 import logging
 import math
 import os
@@ -8,16 +9,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, TypeVar
 
 from platformdirs import user_cache_path
 from pydantic import BaseModel, ByteSize, RootModel, TypeAdapter, ValidationError
 
 from trtcache.aliases import Alias, Aliases, AliasKeys, Node, alias_name, member_name
+from trtcache.client.attestations import RemoteAttestations
 from trtcache.client.checks import checked_keys, hex_digest, is_key, ready_engine
 from trtcache.client.download_cache import DownloadCache
-from trtcache.client.files import OnProgress, StrPath, replacing
+from trtcache.client.files import OnProgress, StrPath, existing_file, replacing
 from trtcache.client.jobs import AnyRecord, post_submission, wait_for_job
+from trtcache.client.signatures import SeenRevisions, Verifier
 from trtcache.client.submission import Submission, supplies_source
 from trtcache.client.transfers import Download, check_export, download_from_start
 from trtcache.client.transport import RetryPolicy, ServiceDownError, Transport
@@ -27,8 +30,13 @@ from trtcache.options import Options
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, EngineFile, Page, Record, Stats
 from trtcache.request import validate
+from trtcache.signatures.bundle import TrustedKeys
+from trtcache.signatures.statements import Signed
 from trtcache.target import AvailableTarget
 from trtcache.upkeep import Pruning, Verification
+
+if TYPE_CHECKING:
+    from trtcache.imports import ImportedArchive
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -69,12 +77,16 @@ class Client:
         max_copies: int | str | None = None,
         retry_for: float | None = None,
         timeout: float = 300,
+        verify_key: StrPath | None = None,
     ) -> None:
         """Set up the client, without connecting yet. Each argument but `timeout` defaults to its TRTCACHE_* variable.
 
         Fetched engines are also kept in the folder `copies` under `cache_dir`, up to a total size of `max_copies`
         (default 20GB; 0 keeps none). While the server is down, a request is retried for `retry_for` seconds (default
         30). An attempt fails if the server sends nothing for `timeout` seconds.
+
+        `verify_key` is a PEM file of trusted public keys. With it, an engine or an alias that none of them has signed
+        raises SignatureInvalidError, and nothing is written or loaded.
         """
         if not (server := server or os.environ.get("TRTCACHE_SERVER")):
             raise InvalidOptionsError("No server is named. Pass its address, or set TRTCACHE_SERVER.")
@@ -85,6 +97,11 @@ class Client:
         self._policy = RetryPolicy(while_down=seconds, while_busy=seconds * _BUILD_RETRY_FACTOR, read_timeout=timeout)
         self._transport = Transport(server, os.environ.get("TRTCACHE_TOKEN") if token is None else token)
         self.server = self._transport.url
+        self._seen = SeenRevisions(folder.absolute(), self.server)
+        self._signed: RemoteAttestations | None = None
+        if (keys := (os.environ.get("TRTCACHE_VERIFY_KEY") or None) if verify_key is None else verify_key) is not None:
+            verifier = Verifier(TrustedKeys.read(Path(keys)), self._seen)
+            self._signed = RemoteAttestations(self._transport, self._copies, verifier, _LIMITS_WITH_A_COPY)
 
     def __enter__(self) -> Self:
         return self
@@ -182,9 +199,20 @@ class Client:
         """
         path, query = _alias_path(alias), validate(Node, node).model_dump(exclude_none=True)
         query |= {} if member is None else {"member": member_name(member)}
-        return self._with_offline_fallback(
-            f"{self.server} {path} {query}", lambda policy: self._request(Record, "GET", path, policy, params=query)
-        )
+        request = f"{self.server} {path} {query}"
+        if (signed := self._signed) is None:
+            return self._with_offline_fallback(request, lambda it: self._request(Record, "GET", path, it, params=query))
+        check = signed.verifier.alias_check(alias_name(alias), query.get("member"), validate(Node, node))
+
+        def send(policy: RetryPolicy) -> Record:
+            response = self._transport.call("GET", path, policy, params=query)
+            record = self._transport.parse(Record, response)
+            signed.check_alias(check, request, path, response.headers.get("etag", ""), record, policy)
+            return record
+
+        if isinstance(record := self._with_offline_fallback(request, send), _OfflineRecord):
+            signed.check_saved_alias(check, request, alias_name(alias), record)
+        return record
 
     def fetch(
         self, engine: str | Record, path: StrPath, *, sha256: str | None = None, progress: OnProgress | None = None
@@ -256,12 +284,81 @@ class Client:
     ) -> None:
         """Write a tar with the engine as a Triton model (`triton`) or an ONNX Runtime EPContext model (`ort`).
 
-        `name` is the model's name in the tar. `batching` tells Triton that the first axis is the batch.
+        `name` is the model's name in the tar. `batching` tells Triton that the first axis is the batch. The format
+        `oci` gives an archive for `import_archive`, and `key` may then be an alias.
         """
+        if format.strip().lower() == "oci":
+            from trtcache.client.imports import check_archive
+
+            with replacing(Path(path)) as file:
+                route, only_format = f"{_key_or_alias_path(key)}/export", {"format": "oci"}
+                download_from_start(self._transport, self._policy, route, only_format, file, progress or _ignore)
+                check_archive(file)
+            return
         route, query = f"{_engine_path(key)}/export", {"format": format, "name": name, "batching": batching}
         with replacing(Path(path)) as file:
             download_from_start(self._transport, self._policy, route, query, file, progress or _ignore)
-            check_export(file, ready_engine(key, None, self.record)[1])
+            check_export(file, engine := ready_engine(key, None, self.record)[1])
+            self.check_signature(key, engine.sha256)
+
+    # Importing
+
+    def import_engine(
+        self,
+        path: StrPath,
+        target: Mapping[str, Any],
+        *,
+        precision: str | None = None,
+        info: StrPath | None = None,
+        calibration_table: StrPath | None = None,
+        labels: Mapping[str, str] | None = None,
+        progress: OnProgress | None = None,
+    ) -> Record:
+        """Store a plan that was built elsewhere, and return its record.
+
+        `target` states what the plan's header does not give: `platform`, `compute_capability`, and for classic TensorRT
+        the `gpu`. `info` is the JSON of TensorRT's engine inspector. The record is `cached` if the server had the plan.
+        """
+        from trtcache.client.imports import checked_import, post_import
+
+        description, files = checked_import(path, target, precision, labels, info, calibration_table)
+        texts = {
+            "target": description.target.model_dump_json(exclude_unset=True),
+            "labels": json.dumps(description.labels),
+        }
+        texts["precision"] = description.precision or ""
+        return self._transport.parse(
+            Record, post_import(self._transport, self._policy, files, texts, progress or _ignore)
+        )
+
+    def import_archive(self, path: StrPath, *, progress: OnProgress | None = None) -> "ImportedArchive":
+        """Store the engines, the alias and the signatures of an archive from `export` with the format `oci`."""
+        from trtcache.client.imports import post_import
+        from trtcache.imports import ImportedArchive
+
+        files = {"archive": existing_file(Path(path), "The archive")}
+        response = post_import(self._transport, self._policy, files, {}, progress or _ignore)
+        return self._transport.parse(ImportedArchive, response)
+
+    # Signatures
+
+    def sign(self, key_or_alias: str) -> Signed:
+        """Have the server vouch for an engine as it is stored, or for an alias's revision and all its engines."""
+        return self._request(Signed, "POST", f"{_key_or_alias_path(key_or_alias)}/sign")
+
+    def attestation(self, key_or_alias: str, revision: int | None = None) -> dict[str, Any]:
+        """Return the Sigstore bundle of an engine, or of an alias's newest or given revision. It is not verified."""
+        path = f"{_key_or_alias_path(key_or_alias)}/attestation"
+        return self._get(RootModel[dict[str, Any]], path, revision=revision).root
+
+    def check_signature(self, key: str, sha256: str) -> None:
+        """With `verify_key`, raise SignatureInvalidError unless these bytes are signed as the engine of this key."""
+        if self._signed:
+            self._signed.check_engine(hex_digest(key), hex_digest(sha256, "SHA-256"), None, self._policy)
+
+    def forget_revision(self, alias: str) -> None:
+        """Accept any signed revision of an alias again, after the server was restored or set up anew."""
+        self._seen.forget(alias_name(alias))
 
     # Inspecting
 
@@ -421,6 +518,12 @@ class Client:
             self._copies.save_record(record.key, record)
             if self._copies.has(file):
                 record = self._revalidate(record, file.sha256)
+        if self._signed:
+            key, is_offline = (
+                hex_digest(engine) if isinstance(engine, str) else engine.key,
+                isinstance(record, _OfflineRecord),
+            )
+            self._signed.check_engine(key, file.sha256, record, self._policy, is_offline=is_offline)
         return record, file
 
     def _write_engine(self, key: str, file: EngineFile, target: BinaryIO, progress: OnProgress | None) -> None:
@@ -485,6 +588,10 @@ def _engine_path(key: str) -> str:
 
 def _alias_path(name: str) -> str:
     return f"/aliases/{alias_name(name)}"
+
+
+def _key_or_alias_path(name: str) -> str:
+    return _engine_path(name) if is_key(name.strip().lower()) else _alias_path(name)
 
 
 def _alias_body(keys: AliasKeys, message: str | None) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The client's local copies of engines, which save downloads and let a node start while the server is down.
 
 `engines/<sha256>` holds an engine, which is hashed on every use. `answers/` holds the record that the server last gave
-for each key, alias and build request. The folder is optional: if it cannot be written, the client keeps no copies.
+for each key, alias and build request, and `attestations/` the signatures that were verified for them. The folder is
+optional: if it cannot be written, the client keeps no copies.
 """
 
 import hashlib
@@ -54,6 +55,19 @@ class DownloadCache:
     def drop_record(self, request: str) -> None:
         with suppress(OSError):
             self._record_path(request).unlink()
+
+    def saved_attestation(self, request: str) -> bytes | None:
+        with suppress(OSError):
+            return self._attestation_path(request).read_bytes() if self._max_size else None
+        return None
+
+    def save_attestation(self, request: str, data: bytes) -> None:
+        if self._max_size:
+            with suppress(OSError):  # An older attestation that stays is refused, as it does not fit its record.
+                with replacing(path := self._attestation_path(request)) as file:
+                    file.write(data)
+                for old, _ in _newest_first(path.parent)[2 * _MAX_RECORDS :]:
+                    old.unlink(missing_ok=True)
 
     def can_keep(self, engine: EngineFile) -> bool:
         return engine.kept and 0 < engine.size <= self._max_size
@@ -119,6 +133,9 @@ class DownloadCache:
 
     def _record_path(self, request: str) -> Path:
         return self._folder / "answers" / hashlib.sha256(request.encode(errors="backslashreplace")).hexdigest()
+
+    def _attestation_path(self, request: str) -> Path:
+        return self._folder / "attestations" / self._record_path(request).name
 
     def _path(self, engine: EngineFile) -> Path:
         return self._folder / "engines" / bytes.fromhex(engine.sha256).hex()  # A server cannot smuggle in a path.

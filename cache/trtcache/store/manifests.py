@@ -80,6 +80,7 @@ class EngineManifest(ChecksummedModel):
     build_seconds: float
     source: StoredSource | None = None  # An entry of trtcache 0.1 gets it from the next hit that brings the files.
     built_by: BuiltBy | None = None
+    attestation: str | None = Field(None, exclude_if=lambda it: it is None)  # This is a Sigstore bundle, as JSON.
 
     @property
     def key(self) -> str:
@@ -105,6 +106,10 @@ class EngineManifest(ChecksummedModel):
     def is_essential(self, name: str) -> bool:
         """Whether the entry is useless without this file. The log and the info file only describe the engine."""
         return name not in (BUILD_LOG, info_name(self.key))
+
+    @property
+    def essential_files(self) -> dict[str, FileDigest]:
+        return {name: digest for name, digest in self.files.items() if self.is_essential(name)}
 
     def with_file(self, name: str, digest: FileDigest) -> Self:
         lost = [it for it in self.lost_files if it != name]

@@ -15,7 +15,9 @@ from trtcache.record import Stats, Use
 from trtcache.store.directory import Directory
 from trtcache.store.disk.layout import Layout
 from trtcache.store.kinds import KINDS
+from trtcache.store.operations.attestations import Attestations
 from trtcache.store.operations.entries import Entries
+from trtcache.store.operations.imports import Imports
 from trtcache.store.operations.intermediates import SavedModels, SmallFiles, Summaries, Tables
 from trtcache.store.operations.jobs import Jobs
 from trtcache.store.operations.publishing import Publisher
@@ -53,6 +55,8 @@ class Store:
         self.uploads = Uploads(directory, space, tier)
         self.sources = Sources(directory, tier, self.entries, self.uploads)
         self.publisher = Publisher(directory, space, tier, self.entries, self.jobs, self.uploads)
+        self.imports = Imports(directory, tier, self.entries, self.publisher)
+        self.attestations = Attestations(directory, tier)
         self.tables = Tables(directory, tier)
         self.models = SavedModels(directory, tier)
         self.statistics = SmallFiles("statistics", directory, tier)

@@ -19,7 +19,8 @@ _log = logging.getLogger(__name__)
 
 
 def needed_scope(method: str, path: str) -> str:
-    if path.startswith("/upkeep/") or (method == "POST" and path.rstrip("/").endswith("/cancel")):
+    is_admin_post = method == "POST" and path.rstrip("/").endswith(("/cancel", "/sign", "/imports"))
+    if path.startswith("/upkeep/") or is_admin_post:
         return "admin"
     return "read" if method in ("GET", "HEAD") else "build" if method in ("POST", "PUT") else "admin"
 

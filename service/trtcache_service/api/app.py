@@ -23,6 +23,8 @@ from trtcache_service.api.routes import (
     engines,
     exports,
     files,
+    imports,
+    signatures,
     status,
     upkeep,
     web,
@@ -69,6 +71,19 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.state.metrics = Metrics()
     add_problem_handlers(app)
     add_docs_page(app)
-    for routes in (engines, files, exports, calibrations, analyses, aliases, blobs, status, upkeep, web):
+    for routes in (
+        engines,
+        files,
+        exports,
+        calibrations,
+        analyses,
+        aliases,
+        signatures,
+        imports,
+        blobs,
+        status,
+        upkeep,
+        web,
+    ):
         app.include_router(routes.router)
     return app

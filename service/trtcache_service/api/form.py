@@ -1,6 +1,7 @@
-"""The multipart body of a build request, parsed as it arrives."""
+"""Multipart bodies, parsed as they arrive, and the form of a build request."""
 
 import difflib
+from abc import ABC, abstractmethod
 from typing import Any
 
 from python_multipart.exceptions import FormParserError
@@ -15,14 +16,12 @@ _PARTS = tuple(BuildRequest.model_fields)
 _LONGEST_PATH = 4096
 
 
-class BuildForm:
+class StreamedForm(ABC):
+    """The parsing that all forms share. A subclass decides where the bytes of each part go."""
+
     def __init__(self, blobs: Uploads, boundary: bytes) -> None:
-        self.uploads: dict[str, Upload] = {}  # The keys are digests.
-        self.names: dict[str, str] = {}  # These are the file names of the parts.
         self._blobs = blobs
         self._opened: list[Upload] = []
-        self._members: dict[str, Any] = {"external_data": {}}
-        self._options = bytearray()
         self._header_name = self._header_value = self._disposition = b""
         self._part = ""
         self._file_name: str | None = None
@@ -51,13 +50,6 @@ class BuildForm:
         except FormParserError as error:
             raise _malformed(str(error)) from None
 
-    def finish(self) -> BuildRequest:
-        if not self._has_ended:
-            raise _malformed("it ends before its last boundary")
-        if "model" not in self._members:
-            raise InvalidModelError("The form has no part named 'model'. Add one: curl -F model=@model.onnx.")
-        return validate(BuildRequest, self._members)
-
     def close(self) -> None:
         for upload in self._opened:
             upload.close()
@@ -78,6 +70,47 @@ class BuildForm:
         self._disposition = b""
         self._part = parameters.get(b"name", b"").decode(errors="replace").lower()
         self._file_name = parameters[b"filename"].decode(errors="replace") if b"filename" in parameters else None
+        self._begin_part()
+
+    @abstractmethod
+    def _begin_part(self) -> None: ...
+
+    @abstractmethod
+    def _on_data(self, data: bytes, start: int, end: int) -> None: ...
+
+    @abstractmethod
+    def _on_part_end(self) -> None: ...
+
+    def _on_end(self) -> None:
+        self._has_ended = True
+
+    def _require_end(self) -> None:
+        if not self._has_ended:
+            raise _malformed("it ends before its last boundary")
+
+    def _refuse_path_as_text(self, upload: Upload) -> None:
+        if self._file_name is None and 0 < upload.size <= _LONGEST_PATH and _is_text(text := upload.path.read_bytes()):
+            raise InvalidOptionsError(
+                f"The part {self._part!r} is the text {text.decode()!r:.100}, not a file. With curl, put @ before "
+                f"the path: -F {self._part}=@FILE."
+            )
+
+
+class BuildForm(StreamedForm):
+    def __init__(self, blobs: Uploads, boundary: bytes) -> None:
+        super().__init__(blobs, boundary)
+        self.uploads: dict[str, Upload] = {}  # The keys are digests.
+        self.names: dict[str, str] = {}  # These are the file names of the parts.
+        self._members: dict[str, Any] = {"external_data": {}}
+        self._options = bytearray()
+
+    def finish(self) -> BuildRequest:
+        self._require_end()
+        if "model" not in self._members:
+            raise InvalidModelError("The form has no part named 'model'. Add one: curl -F model=@model.onnx.")
+        return validate(BuildRequest, self._members)
+
+    def _begin_part(self) -> None:
         if self._part not in _PARTS:
             nearest = difflib.get_close_matches(self._part, _PARTS, n=1, cutoff=0)[0]
             raise InvalidOptionsError(
@@ -105,14 +138,9 @@ class BuildForm:
             return
         upload = self._opened[-1]
         digest = upload.finish()
-        size = upload.size
-        if size == 0 and not self._file_name and self._part != "model":
+        if upload.size == 0 and not self._file_name and self._part != "model":
             return  # Browsers and /docs send this for a file field that was left empty.
-        if self._file_name is None and 0 < size <= _LONGEST_PATH and _is_text(text := upload.path.read_bytes()):
-            raise InvalidOptionsError(
-                f"The part {self._part!r} is the text {text.decode()!r:.100}, not a file. With curl, put @ before "
-                f"the path: -F {self._part}=@FILE."
-            )
+        self._refuse_path_as_text(upload)
         self.uploads[digest] = upload
         if self._part != "external_data":
             self._members[self._part] = digest
@@ -122,9 +150,6 @@ class BuildForm:
                 f"Each external_data part needs a file name of its own; {self._file_name!r} is not one. With curl, "
                 "give the location in the model: -F 'external_data=@FILE;filename=LOCATION'."
             )
-
-    def _on_end(self) -> None:
-        self._has_ended = True
 
 
 def _is_text(data: bytes) -> bool:

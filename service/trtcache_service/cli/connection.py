@@ -29,6 +29,7 @@ class CacheLocation(ServerFlags):
     """The flags that choose between a server and the local cache."""
 
     index_dir: common.IndexDir = None
+    signing_key: common.SigningKey = None
 
     @property
     def name(self) -> str:
@@ -61,12 +62,13 @@ class CacheLocation(ServerFlags):
 
         if must_exist and self.cache_dir and not self.cache_dir.expanduser().is_dir():
             raise NotFoundError(f"There is no cache directory {str(self.cache_dir)!r}. Check --cache-dir.")
+        settings |= {"signing_key": self.signing_key, "verify_key": self.verify_key}
         with LocalCache(Settings.from_flags(cache_dir=self.cache_dir, index_dir=self.index_dir, **settings)) as cache:
             yield cache
 
     def refuse_local_settings(self, settings: dict[str, Any]) -> None:
         """A server would silently ignore a flag that configures the local cache."""
-        for name, value in (settings | {"index_dir": self.index_dir}).items():
+        for name, value in (settings | {"index_dir": self.index_dir, "signing_key": self.signing_key}).items():
             if value is not None:
                 flag = f"--{name.replace('_', '-')}"
                 remedy = "Leave it out" + ", or ask for one with target.backend" * (name == "backend")
@@ -81,3 +83,14 @@ def expand_key(cache: "Cache", text: str) -> str:
     if len(keys) != 1:
         raise NotFoundError(f"{len(keys) or 'No'} keys begin with {start}. `trtcache ls --json` shows them whole.")
     return keys[0]
+
+
+def key_or_alias(cache: "Cache", text: str) -> str:
+    """Return the full key that begins with the text, or else the text as an alias's name."""
+    from trtcache.aliases import alias_name
+
+    start = text.strip().lower()
+    is_hex = re.fullmatch(r"[0-9a-f]{4,64}", start)
+    if is_hex and (len(start) == 64 or any(it.key.startswith(start) for it in cache.engines(q=start))):
+        return expand_key(cache, start)
+    return alias_name(text)

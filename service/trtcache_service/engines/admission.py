@@ -58,7 +58,7 @@ class Admission:
 
         `names` has the names of the files, by part. With `keep_source`, even a hit needs all the files.
         """
-        _check_label_count(request.options.labels, {})
+        check_label_count(request.options.labels, {})
         if keep_source:
             self._store.uploads.paths(request.digests(), uploads)
         intake = Intake(self._store, self._reader, request, uploads, blocking=blocking)
@@ -118,7 +118,7 @@ class Admission:
         job = self._store.jobs.get(key)
         old = self._store.entries.labels(key) | (job.request.options.labels if job and job.is_active else {})
         if not is_part:
-            _check_label_count(labels, old)
+            check_label_count(labels, old)
         return [
             f"The label {name!r} was {old[name]!r}, and this request has changed it to {value!r} for everyone."
             for name, value in labels.items()
@@ -194,7 +194,7 @@ class Admission:
         return record.model_copy(update={"cached": record.status == "ready", "calibration": calibration, "miss": None})
 
 
-def _check_label_count(labels: dict[str, str], stored: dict[str, str]) -> None:
+def check_label_count(labels: dict[str, str], stored: dict[str, str]) -> None:
     """An engine that an older trtcache has given more labels keeps them, and their values can still be changed."""
     if (count := len(labels.keys() | stored.keys())) > max(MAX_LABELS, len(stored)):
         remedy = "Change the values of its labels instead of adding new names." if stored else "Send fewer."

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from trtcache.aliases import (
     MAX_ENGINES,
@@ -46,8 +47,17 @@ _MAX_HISTORY = 1000  # One answer has at most this many earlier revisions.
 KeysByMember = dict[str, list[str]]
 
 
+class RevisionSigner(Protocol):
+    def attest_revision(self, name: str, revision: Revision) -> bytes | None: ...
+
+    def revision_warnings(self, name: str, revision: Revision) -> list[str]: ...
+
+
 class AliasService:
-    def __init__(self, store: Store, files: Files, read_record: Callable[[str], Record]) -> None:
+    def __init__(
+        self, store: Store, files: Files, read_record: Callable[[str], Record], signer: RevisionSigner
+    ) -> None:
+        self._signer = signer
         self._store = store
         self._references = store.references
         self._files = files
@@ -144,11 +154,14 @@ class AliasService:
             return made[0]
 
         old = self._references.newest_revision(name)
-        was_absent = self._references.move_alias(name, expected, next_revision)
+        was_absent = self._references.move_alias(
+            name, expected, next_revision, partial(self._signer.attest_revision, name)
+        )
         warnings = []
         with suppress(OSError, UnavailableError):  # The move stands.
             warnings += revision_changes(self._files, self._completed(old), made[0]) if old else []
             warnings += self._secure_sources(made[0])
+            warnings += self._signer.revision_warnings(name, self._references.newest_revision(name) or made[0])
         return was_absent, warnings
 
     def draft(self, keys: KeysByMember, number: int = 0, message: str | None = None) -> Revision:

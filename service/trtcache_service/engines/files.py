@@ -45,6 +45,14 @@ def _lost(key: str, name: str) -> NotFoundError:
     )
 
 
+def _require_info_of_import(manifest: EngineManifest) -> None:
+    if manifest.source and manifest.source.imported and not manifest.has_info:
+        raise NotFoundError(
+            f"The engine {manifest.key} is an import without an info file, and an import is never loaded to read its "
+            "layers. Delete it, and import it again with the JSON from trtexec --exportLayerInfo."
+        )
+
+
 def _in_parts(key: str) -> NotFoundError:
     return NotFoundError(f"{key} is built in parts. Its record lists them, and each engine among them has its own key.")
 
@@ -100,6 +108,7 @@ class Files:
         manifest = self.manifest(key)
         if manifest.engine is None:
             raise _in_parts(key)
+        _require_info_of_import(manifest)
         if not manifest.has_info and not manifest.lost_files:
             raise NotFoundError(
                 f"The engine {key} was built with inspector_serialize false, so its layers are in its log. Repeat "
@@ -118,6 +127,7 @@ class Files:
 
         Without an info file it is read from the entry's own log, never from a later job's.
         """
+        _require_info_of_import(manifest)
         name = info_name(manifest.key)
         with self._open(manifest, name if manifest.has_info else BUILD_LOG).file as file:
             if (text := file.read() if manifest.has_info else info_in_log(file.read())) is None:

@@ -29,6 +29,7 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
         number_types = store.entries.number_types(manifest)
     has_log = BUILD_LOG in manifest.files
     links = _links(store, key, log=has_log, events=True, info=manifest.has_info, calibration=has_table)
+    signed = {"attestation": engine_link(key, "attestation")} if manifest.attestation else {}
     lost = [f"The file {name} was damaged, and is gone. The engine is sound." for name in manifest.lost_files]
     if manifest.calibration and not has_table:
         lost.append("The calibration table is damaged or gone. The next request with the data makes it again.")
@@ -49,7 +50,7 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
         source=manifest.source and _source(store, manifest.source),
         built_by=manifest.built_by,
         warnings=manifest.warnings + lost,
-        links=links | _blob_link(key, engine),
+        links=links | _blob_link(key, engine) | signed,
     )
     return _with_parts(store, manifest, record) if manifest.parts else record
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from trtcache.errors import (
     AlreadyFinishedError,
@@ -36,13 +37,20 @@ from trtcache_service.engines.exports.archive import Exports
 from trtcache_service.engines.files import Files
 from trtcache_service.engines.listing import list_engines
 from trtcache_service.engines.model_reader import ModelReader
+from trtcache_service.engines.oci.writer import ArchiveWriter
 from trtcache_service.engines.parts import submit_parts
 from trtcache_service.engines.periodic import PeriodicRunner
 from trtcache_service.engines.records import key_record, with_models
+from trtcache_service.engines.signing.signatures import Signatures
+from trtcache_service.engines.signing.signer import Signer
 from trtcache_service.jobs.interface import Builders, Runner, engine_job
 from trtcache_service.jobs.local.builders import LocalBuilders
 from trtcache_service.jobs.local.runner import LocalRunner
 from trtcache_service.settings import Settings
+
+if TYPE_CHECKING:  # A command that only finds an engine need not load these.
+    from trtcache_service.engines.imports.archives import ArchiveImporter
+    from trtcache_service.engines.imports.plans import PlanImporter
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
@@ -52,6 +60,8 @@ class EngineService:
         self.settings = settings
         settings.check_farm()
         self.store = store = Store(settings.cache_dir, settings.index_dir, settings.max_size, settings.bucket)
+        self.signer = signer = Signer(store, settings)
+        store.publisher.attest = signer.attest_entry
         self._machine = LocalBuilders(settings)
         self.builders, self.runner = self._choose_builders()
         self.reader = ModelReader(store)
@@ -60,9 +70,23 @@ class EngineService:
         self.analyses = Analyses(store, self.reader, self.builders, self.runner)
         self.answers = Answers(store, self.builders)
         self.files = Files(store, self.runner)
-        self.aliases = AliasService(store, self.files, self.record)
+        self.aliases = AliasService(store, self.files, self.record, signer)
+        self.signatures = Signatures(store, self.files, self.aliases, signer)
+        self.archives = ArchiveWriter(store, self.files, self.aliases, signer)
         self.exports = Exports(store, self.files)
         self._periodic = PeriodicRunner()
+
+    @cached_property
+    def plan_importer(self) -> "PlanImporter":
+        from trtcache_service.engines.imports.plans import PlanImporter
+
+        return PlanImporter(self.store, has_keys=self.signer.trusted is not None)
+
+    @cached_property
+    def archive_importer(self) -> "ArchiveImporter":
+        from trtcache_service.engines.imports.archives import ArchiveImporter
+
+        return ArchiveImporter(self.store, self.runner, self.aliases, self.signer, self.settings.max_upload)
 
     def __enter__(self) -> Self:
         self._open_store()
@@ -144,7 +168,9 @@ class EngineService:
 
     def verify(self, *, dry_run: bool = False) -> Verification:
         findings = list(self.store.verify(dry_run=dry_run))
-        return Verification(checked=len(findings), damaged=[Damage(**asdict(it)) for it in findings if it.fault])
+        faults, unsigned = self.signatures.audit()
+        damaged = [Damage(**asdict(it)) for it in findings if it.fault] + faults
+        return Verification(checked=len(findings), damaged=damaged, unsigned=unsigned)
 
     def prune(self, *, max_size: str | None = None, unused_for: str | None = None, dry_run: bool = False) -> Pruning:
         """`max_size` applies to this call only. The cache's own limit does not change."""

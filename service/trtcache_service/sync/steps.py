@@ -102,6 +102,8 @@ class SyncSteps:
                 )
                 if not is_present:
                     self._cache.fetch(locked.key, path, sha256=locked.sha256, progress=self._progress)
+                else:
+                    self._cache.check_signature(locked.key, locked.sha256)
                 state: Any = "present" if is_present else "fetched"
                 self._report(Outcome(name=name, state=state, key=locked.key, sha256=locked.sha256, path=str(path)))
 

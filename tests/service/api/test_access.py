@@ -42,7 +42,11 @@ def test_every_route_needs_its_scope(guarded):
             for scope, token in guarded.tokens.items()
         }
         refused = {"GET": [], "HEAD": [], "POST": ["read"], "PUT": ["read"], "DELETE": ["read", "build"]}[method]
-        refused = ["read", "build"] if path.startswith("/upkeep/") or path.endswith("/cancel") else refused
+        refused = (
+            ["read", "build"]
+            if path.startswith("/upkeep/") or path.endswith(("/cancel", "/sign", "/imports"))
+            else refused
+        )
         assert [scope for scope, status in answers.items() if status in (401, 403)] == refused, (method, path)
     assert [guarded.client.get(path).status_code for path in ("/healthz", "/readyz", "/docs")] == [200] * 3
 

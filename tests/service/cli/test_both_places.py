@@ -35,7 +35,7 @@ def built(server):
 
 def test_every_command_has_help_and_takes_json_and_a_server(trtcache):
     listing = trtcache("--help")
-    own_machine = {"serve", "plugin", "token", "alias", "worker", "move-in"}
+    own_machine = {"serve", "plugin", "token", "alias", "worker", "move-in", "signing-key"}
     for words in [*([name] for name in COMMANDS), *(["alias", it] for it in ("set", "list", "rollback", "delete"))]:
         assert f"\n  {words[0]} " in listing
         text = trtcache(*words, "--help")

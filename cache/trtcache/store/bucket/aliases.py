@@ -15,7 +15,15 @@ from datetime import UTC, datetime
 
 from trtcache.errors import TrtcacheError
 from trtcache.store.bucket.objects import Objects
-from trtcache.store.disk.aliases import ALIAS_BACKUP, ALIAS_FILE, ALIAS_FILES, StoredRevision, alias_folder, alias_in
+from trtcache.store.disk.aliases import (
+    ALIAS_BACKUP,
+    ALIAS_FILE,
+    ALIAS_FILES,
+    ATTESTATION_FILE,
+    StoredRevision,
+    alias_folder,
+    alias_in,
+)
 from trtcache.store.disk.memory_cache import MemoryCache
 from trtcache.support.checksums import ChecksummedModel, DamagedError
 from trtcache.support.file_state import Watch
@@ -102,7 +110,13 @@ class BucketRevisions:
         times = [it.modified for it in self._objects.list(_path(name, number, ""))]
         return datetime.fromtimestamp(max(times, default=self._objects.now()), UTC)
 
-    def add(self, name: str, number: int, data: bytes) -> bool:
+    def add(self, name: str, number: int, data: bytes, attestation: bytes | None = None) -> bool:
+        """The attestation goes first, so that no node finds a signed revision without it.
+
+        The caller holds the lease on references, so no other node takes the number between the two writes.
+        """
+        if attestation and self._objects.head(_path(name, number, ALIAS_FILE)) is None:
+            self.write_bytes(name, number, ATTESTATION_FILE, attestation)
         if is_first := self._objects.put_if(_path(name, number, ALIAS_FILE), data, None):
             self.write_bytes(name, number, ALIAS_BACKUP, data)
         return is_first

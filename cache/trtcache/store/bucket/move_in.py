@@ -14,6 +14,7 @@ from trtcache.store.bucket.leases import REFERENCES
 from trtcache.store.bucket.objects import sharded
 from trtcache.store.bucket.tier import BucketTier
 from trtcache.store.directory import Directory
+from trtcache.store.disk.aliases import ATTESTATION_FILE
 from trtcache.store.kinds import KINDS, Kind
 from trtcache.store.outage import BucketDownError
 from trtcache.store.upkeep.space import Space
@@ -120,14 +121,18 @@ class _Mover:
             return "its newest revision is damaged; set the alias again"
         numbers = reversed(ours.storage.numbers(name))
         revisions = [(number, data) for number in numbers if (data := ours.intact_bytes(name, number))]
+
+        def add(number: int, data: bytes) -> bool:
+            return theirs.add(name, number, data, ours.storage.read_bytes(name, number, ATTESTATION_FILE))
+
         with self._bucket.leases.holding(REFERENCES):
             # The newest revision goes first, so that no node resolves an earlier one meanwhile.
             is_ours = all(
                 (it, self._tier.aliases.intact_bytes(name, it)) in revisions for it in theirs.numbers(name)[:1]
             )
-            if not (is_ours and theirs.add(name, *revisions[-1])):
+            if not (is_ours and add(*revisions[-1])):
                 return "the bucket has an alias of this name, which stays"
             theirs.log_move(name, newest.revision)
         for revision in revisions[:-1]:
-            theirs.add(name, *revision)
+            add(*revision)
         return None

@@ -132,7 +132,7 @@ class BucketTier:
                 self.objects.delete(pin_name(key))
         self.mirror.refresh(key, {"pins"})
 
-    def add_revision(self, name: str, revision: Revision, data: bytes | None) -> bool:
+    def add_revision(self, name: str, revision: Revision, data: bytes | None, attestation: bytes | None = None) -> bool:
         """Store and log an alias revision, unless its number is taken. With no `data`, only log one that exists."""
         with self.bucket.leases.holding(REFERENCES):
             for key in revision.keys_with_parts if data else ():
@@ -140,7 +140,7 @@ class BucketTier:
                     raise NotFoundError(
                         f"The engine {key} has just been removed on another node. Build it again.", remedy="build"
                     )
-            if data and not self.revisions.add(name, revision.revision, data):
+            if data and not self.revisions.add(name, revision.revision, data, attestation):
                 return False
             self.revisions.log_move(name, revision.revision)
         self.revisions.wait_until_seen()

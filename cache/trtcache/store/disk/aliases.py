@@ -25,6 +25,7 @@ from trtcache.support.file_state import Watch
 ALIAS_FILE = "alias.json"
 ALIAS_BACKUP = "alias.json.bak"  # Nothing else records what production runs, so each revision is stored twice.
 ALIAS_FILES = (ALIAS_FILE, ALIAS_BACKUP)
+ATTESTATION_FILE = "attestation.json"
 _THREADS = 32
 
 
@@ -82,8 +83,8 @@ class RevisionStorage(Protocol):
 
     def written_at(self, name: str, number: int) -> datetime: ...
 
-    def add(self, name: str, number: int, data: bytes) -> bool:
-        """Store a revision and its backup. Returns False if that number is taken."""
+    def add(self, name: str, number: int, data: bytes, attestation: bytes | None = None) -> bool:
+        """Store a revision, its backup and any attestation. Returns False if that number is taken."""
 
     def is_loaded(self, name: str, number: int) -> bool:
         """Whether reading the revision needs no request over the network."""
@@ -219,11 +220,13 @@ class RevisionFolders:
     def written_at(self, name: str, number: int) -> datetime:
         return datetime.fromtimestamp((self.folder(name) / str(number)).stat().st_mtime, UTC)
 
-    def add(self, name: str, number: int, data: bytes) -> bool:
+    def add(self, name: str, number: int, data: bytes, attestation: bytes | None = None) -> bool:
         root = self._layout.aliases
         with self._layout.scratch.folder() as folder:
             for file in ALIAS_FILES:
                 (folder / file).write_bytes(data)
+            if attestation:
+                (folder / ATTESTATION_FILE).write_bytes(attestation)
             durable.sync_folder(folder)
             if not root.is_dir():
                 root.mkdir(exist_ok=True)

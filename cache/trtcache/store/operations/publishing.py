@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -52,6 +53,8 @@ class Publisher:
         self._entries = entries
         self._jobs = jobs
         self._uploads = uploads
+        # This gives the attestation of an entry that has just been built. The service replaces it if it has a key.
+        self.attest: Callable[[EngineManifest], str | None] = lambda _: None
 
     def start(self, job: Job) -> bool:
         """Mark a job as building. Returns False if it was cancelled, or if its entry exists by now."""
@@ -152,13 +155,14 @@ class Publisher:
                 **members,
             }
         )
-        if self._move_in(folder, manifest, replace=first is not None):
+        manifest.attestation = self.attest(manifest)
+        if self.move_in(folder, manifest, replace=first is not None):
             self._entries.close_job(manifest, options.labels)
         else:
             self._entries.reuse(key, options)
 
-    def _move_in(self, folder: Path, manifest: EngineManifest, *, replace: bool) -> bool:
-        """Make a folder the key's entry. Returns False if another publisher was first."""
+    def move_in(self, folder: Path, manifest: EngineManifest, *, replace: bool) -> bool:
+        """Make a folder the key's entry. Returns False if another was first. The caller holds the key's lock."""
         if self._tier:
             return self._tier.publish(folder, manifest)
         folders, key = self._directory.entries, manifest.key

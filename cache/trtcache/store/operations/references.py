@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from trtcache.aliases import Revision
 from trtcache.errors import PreconditionFailedError
 from trtcache.store.directory import Directory
-from trtcache.store.disk.aliases import ALIAS_FILE, StoredRevision
+from trtcache.store.disk.aliases import ALIAS_FILE, ATTESTATION_FILE, StoredRevision
 from trtcache.store.index.listing import Query, part_tag
 from trtcache.store.job import Job
 from trtcache.store.manifests import EngineManifest
@@ -141,8 +141,17 @@ class References:
         """The local files that a revision is read from."""
         return [] if self._tier else [self._directory.revisions.path(name, number, ALIAS_FILE)]
 
-    def move_alias(self, name: str, expected: ExpectedState, next_revision: Callable[[int], Revision]) -> bool:
-        """Add the revision that `next_revision` makes for the next number. Returns whether the alias was absent."""
+    def move_alias(
+        self,
+        name: str,
+        expected: ExpectedState,
+        next_revision: Callable[[int], Revision],
+        attest: Callable[[Revision], bytes | None] = lambda _: None,
+    ) -> bool:
+        """Add the revision that `next_revision` makes for the next number. Returns whether the alias was absent.
+
+        `attest` gives the revision's attestation, if it is to have one.
+        """
         # In a directory, the space lock keeps the engines from being evicted or deleted before the revision exists.
         with nullcontext() if self._tier else self._locks.space():
             while True:
@@ -155,14 +164,16 @@ class References:
                 new = next_revision(newest + 1)
                 if old and old.has_engines_of(new):
                     # A repeated request adds no revision, so that a rollback still goes to what was there before.
+                    if bundle := attest(old.model_copy(update={"engines": new.engines, "members": new.members})):
+                        self._history.storage.write_bytes(name, old.revision, ATTESTATION_FILE, bundle)
                     if self._tier:  # The first request may have died before it told the other nodes.
                         self._tier.add_revision(name, old, None)
                     return is_absent
-                data = StoredRevision(name=name, **vars(new)).dump()
+                data, bundle = StoredRevision(name=name, **vars(new)).dump(), attest(new)
                 if (
-                    self._tier.add_revision(name, new, data)
+                    self._tier.add_revision(name, new, data, bundle)
                     if self._tier
-                    else self._history.storage.add(name, new.revision, data)
+                    else self._history.storage.add(name, new.revision, data, bundle)
                 ):
                     return is_absent
 

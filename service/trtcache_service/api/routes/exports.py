@@ -1,7 +1,7 @@
-"""Downloading an engine packed for Triton or ONNX Runtime."""
+"""Downloading an engine packed for Triton or ONNX Runtime, or an OCI archive of an engine or an alias."""
 
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
@@ -11,17 +11,21 @@ from trtcache.section import AnyCase
 from trtcache_service.api.dependencies import Key, Service
 from trtcache_service.api.problems import documented
 from trtcache_service.engines.exports.archive import DEFAULT_NAME, Export, ExportFormat
+from trtcache_service.engines.oci.writer import Archive
 
-router = APIRouter(prefix="/engines/{key}", tags=["files"], responses=documented(404, 409, 410, 422, 503))
+router = APIRouter(tags=["files"], responses=documented(404, 409, 410, 422, 503))
 
 _TAR = "application/x-tar"
+_TAR_CONTENT: dict[int | str, dict[str, Any]] = {
+    200: {"content": {_TAR: {"schema": {"type": "string", "format": "binary"}}}}
+}
 
 
 @router.get(
-    "/export",
-    summary="A Triton model, or an ONNX Runtime EPContext model, as a tar",
+    "/engines/{key}/export",
+    summary="A Triton model, an ONNX Runtime EPContext model or an OCI archive, as a tar",
     response_class=Response,
-    responses={200: {"content": {_TAR: {"schema": {"type": "string", "format": "binary"}}}}},
+    responses=_TAR_CONTENT,
 )
 def get_export(
     service: Service,
@@ -30,12 +34,26 @@ def get_export(
     name: Annotated[str, Query(description="Of the model: letters, digits and `_.-`.")] = DEFAULT_NAME,
     batching: Annotated[bool, Query(description="Triton: false where the first axis is not a batch.")] = True,
 ) -> Response:
-    export = service.exports.open(key, form, name, batching=batching)
+    export = (
+        service.archives.of_engine(key) if form == "oci" else service.exports.open(key, form, name, batching=batching)
+    )
     return _TarResponse(export, lambda size: service.store.usage.count("bytes_sent", size))
 
 
+@router.get(
+    "/aliases/{name}/export",
+    summary="An OCI archive of the alias, its engines and their signatures",
+    response_class=Response,
+    responses=_TAR_CONTENT,
+)
+def get_alias_export(
+    service: Service, name: str, form: Annotated[Literal["oci"], AnyCase, Query(alias="format")] = "oci"
+) -> Response:
+    return _TarResponse(service.archives.of_alias(name), lambda size: service.store.usage.count("bytes_sent", size))
+
+
 class _TarResponse(StreamingResponse):
-    def __init__(self, export: Export, on_sent: Callable[[int], object]) -> None:
+    def __init__(self, export: Export | Archive, on_sent: Callable[[int], object]) -> None:
         headers = {
             "Content-Length": str(export.size),
             "Content-Disposition": f'attachment; filename="{export.name}"',

@@ -21,7 +21,10 @@ COMMANDS = {
     "info": ("info:info", "Describe an engine, by its key, alias or file."),
     "alias": ("alias:app", "Manage aliases, such as detector:prod."),
     "pull": ("pull:pull", "Fetch an alias's engine for this machine."),
-    "export": ("export:export", "Pack an engine for Triton or ONNX Runtime."),
+    "export": ("export:export", "Pack an engine for Triton or ONNX Runtime, or for another site."),
+    "import": ("imports:import_files", "Store engines that were built elsewhere, or an OCI archive."),
+    "sign": ("signing:sign", "Sign an engine or an alias that was stored unsigned."),
+    "attestation": ("signing:attestation", "Print the Sigstore bundle of an engine or an alias."),
     "ls": ("upkeep:ls", "List engines and jobs."),
     "stats": ("upkeep:stats", "Show the cache's size, hits and time saved."),
     "cancel": ("upkeep:cancel", "Stop a queued or running build."),
@@ -33,5 +36,6 @@ COMMANDS = {
     "move-in": ("move_in:move_in", "Move a cache directory into a bucket."),
     "doctor": ("doctor:doctor", "Diagnose problems of this machine or a server."),
     "plugin": ("plugin:app", "Compile and check plugins for custom operators."),
+    "signing-key": ("signing:key_app", "Create the key pair for signatures."),
     "token": ("token:app", "Create, list and revoke access tokens."),
 }

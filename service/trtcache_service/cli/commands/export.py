@@ -6,13 +6,13 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_warnings, progress_display, reported_failures
 from trtcache.client.files import check_output, write_output
 from trtcache.errors import InvalidOptionsError
-from trtcache_service.cli.connection import CacheLocation, expand_key
+from trtcache_service.cli.connection import CacheLocation, expand_key, key_or_alias
 from trtcache_service.cli.flags import common
 
 _OUTPUT_HELP = "A .tar to write, or a folder to unpack into. Default: NAME-FORMAT.tar."
@@ -21,10 +21,12 @@ _OUTPUT_HELP = "A .tar to write, or a folder to unpack into. Default: NAME-FORMA
 @with_flag_groups
 def export(
     *,
-    key: common.Key,
+    key: Annotated[
+        str, Argument(metavar="KEY|ALIAS", help="An engine's key or its first digits. With oci, also an alias.")
+    ],
     format: Annotated[
-        Literal["triton", "ort"],
-        Option(case_sensitive=False, help="triton (classic TensorRT only), or ort for ONNX Runtime."),
+        Literal["triton", "ort", "oci"],
+        Option(case_sensitive=False, help="triton (classic TensorRT only), ort for ONNX Runtime, or oci for `import`."),
     ],
     output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None,
     name: Annotated[str, Option(help="The model's name in the export.")] = "model",
@@ -32,12 +34,14 @@ def export(
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
-    """Pack an engine as a Triton model, or as an ONNX Runtime EPContext model, and print its path."""
+    """Pack an engine as a Triton model, an ONNX Runtime EPContext model or an OCI archive, and print its path."""
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache, progress_display() as show:
         output = output or Path(f"{Path(name).name}-{format}.tar")
-        is_tar = not output.is_dir() and (output.exists() or output.suffix.lower() == ".tar")
-        check_output(output, [], may_be_folder=True)
-        key, how = expand_key(cache, key), dict[str, Any](name=name, batching=batching, progress=show)
+        is_archive = format == "oci"  # It is imported as one file, so it is never unpacked.
+        is_tar = is_archive or (not output.is_dir() and (output.exists() or output.suffix.lower() == ".tar"))
+        check_output(output, [], may_be_folder=not is_archive)
+        key = key_or_alias(cache, key) if is_archive else expand_key(cache, key)
+        how = dict[str, Any](name=name, batching=batching, progress=show)
         if is_tar:
             cache.export(key, output, format, **how)
             files = [output]

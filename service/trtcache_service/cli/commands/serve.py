@@ -3,6 +3,7 @@
 import os
 import socket
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -36,6 +37,10 @@ def serve(
     drain_timeout: common.DrainTimeout = None,
     plugin_dir: common.PluginDir = None,
     tokens_file: common.TokensFile = None,
+    signing_key: common.SigningKey = None,
+    verify_key: Annotated[
+        Path | None, Option(help="A PEM file of other trusted public keys: earlier ones, workers' and other sites'.")
+    ] = None,
     allow_anonymous: Annotated[
         bool, Option("--allow-anonymous", help="Let other machines connect although no tokens are set up.")
     ] = False,
@@ -63,6 +68,7 @@ def serve(
     from trtcache.store.store import Store
     from trtcache.support.temporary import temporary_folder
     from trtcache_service import logs
+    from trtcache_service.engines.signing.signer import read_keys
     from trtcache_service.settings import Settings
     from trtcache_service.tokens import read_grants
 
@@ -84,6 +90,8 @@ def serve(
             drain_timeout=drain_timeout,
             plugin_dir=plugin_dir,
             tokens_file=tokens_file,
+            signing_key=signing_key,
+            verify_key=verify_key,
             allow_anonymous=allow_anonymous or None,
             allowed_hosts=allowed_hosts,
             bucket=bucket,
@@ -93,6 +101,7 @@ def serve(
             queue_patience=queue_patience,
         )
         settings.check_farm()
+        read_keys(settings)
         if settings.tokens_file:
             read_grants(settings.tokens_file)
         elif not settings.allow_anonymous:

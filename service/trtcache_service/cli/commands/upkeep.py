@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from trtcache.capabilities import DEFAULT_CAPABILITIES
 from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import ExitStatus, print_table, printable, reported_failures, say
-from trtcache.errors import NotFoundError
+from trtcache.errors import NotFoundError, listed
 from trtcache.precisions import EnginePrecision
 from trtcache.support.text import format_size
 from trtcache_service.cli.connection import CacheLocation, expand_key
@@ -155,14 +155,18 @@ def verify(
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
-    """Check every stored file's checksum, and restore or remove damaged files. Damage gives exit status 1."""
+    """Check all checksums and signatures, and restore or remove damaged files. Damage gives exit status 1."""
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         found = cache.verify(dry_run=dry_run)
     if as_json:
         print(found.model_dump_json(indent=2))
     for damage in [] if as_json else found.damaged:
         print(printable(f"{damage.kind}/{damage.key}: {damage.fault}"))
-    outcome = "" if dry_run or not found.damaged else ", and restored from a backup or taken out of use"
+    if found.unsigned:
+        names = listed(it[:12] if len(it) == 64 else it for it in found.unsigned)
+        say(f"warning: No trusted key has signed {names}. Nodes that verify refuse them; see `trtcache sign`.")
+    is_mended = not dry_run and found.damaged and all(it.kind != "attestations" for it in found.damaged)
+    outcome = "" if not is_mended else ", and restored from a backup or taken out of use"
     say(f"{found.checked:,} checked, {len(found.damaged):,} damaged{outcome}")
     raise Exit(ExitStatus.FAILED if found.damaged else 0)
 

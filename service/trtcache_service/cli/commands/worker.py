@@ -42,6 +42,7 @@ def worker(
     drain_timeout: common.DrainTimeout = None,
     worker_timeout: common.WorkerTimeout = None,
     plugin_dir: common.PluginDir = None,
+    signing_key: common.SigningKey = None,
 ) -> None:
     """Run a build worker for a farm. It takes the jobs that suit this machine's TensorRT and GPUs."""
     import logging.config
@@ -67,6 +68,7 @@ def worker(
             drain_timeout=drain_timeout,
             worker_timeout=worker_timeout,
             plugin_dir=plugin_dir,
+            signing_key=signing_key,
         )
         if settings.temporal is None:
             raise InvalidOptionsError("A worker takes its jobs from Temporal. Set --temporal or TRTCACHE_TEMPORAL.")

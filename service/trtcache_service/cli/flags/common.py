@@ -36,6 +36,10 @@ BuildMemory = Annotated[
 ]
 PluginDir = Annotated[Path | None, Option(help="The folder of the plugins that a build may use.")]
 TokensFile = Annotated[Path | None, Option(help="The file of access tokens, which `trtcache token create` writes.")]
+SigningKey = Annotated[
+    Path | None,
+    Option(help="The private key that signs new engines and revisions, from `trtcache signing-key create`."),
+]
 DrainTimeout = Annotated[float | None, Option(help="Seconds that running work gets after SIGTERM. Default: 25.")]
 WorkerTimeout = Annotated[
     float | None, Option(help="Seconds without a heartbeat after which a farm worker counts as lost. Default: 30.")

@@ -14,7 +14,7 @@ from trtcache.store.store import Store
 from trtcache_service.engines.exports.engine_description import EngineDescription
 from trtcache_service.engines.files import Files, OpenFile
 
-ExportFormat = Literal["triton", "ort"]
+ExportFormat = Literal["triton", "ort", "oci"]  # engines/oci writes the last.
 
 DEFAULT_NAME = "model"
 
@@ -70,7 +70,7 @@ class Exports:
         """Prepare an export. Any refusal is raised here, before a byte is sent. `batching` applies to Triton."""
         name = DEFAULT_NAME if name is None else name
         if (form := form.strip().lower()) not in ("triton", "ort"):
-            raise InvalidOptionsError(f"There is no export format {form!r:.80}. Give triton or ort.")
+            raise InvalidOptionsError(f"There is no export format {form!r:.80}. Give triton, ort or oci.")
         if not _NAME.fullmatch(name):
             raise InvalidOptionsError(
                 f"The name {name!r:.200} cannot name a file. Give up to 128 letters, digits and `_.-`, and begin with "

@@ -69,6 +69,11 @@ class EngineDescription:
         inputs, outputs = (
             [IoTensor.of(it) for it in info["I/O Tensors"] if it["IOMode"] == mode] for mode in ("Input", "Output")
         )
+        if not outputs and info["trtcache"].get("source") == "import":
+            raise InvalidOptionsError(
+                f"The info that came with the import {key} has no I/O Tensors, which this export needs. TensorRT 11 "
+                "writes them. Pull the plan instead."
+            )
         plugins = info["trtcache"]["plugins"]
         separate = [Plugin.of(plugin) for plugin in plugins if not plugin.get("embedded")]
         return cls(key, target, builder, inputs, outputs, separate, embeds_plugins or len(separate) < len(plugins))

@@ -38,7 +38,7 @@ class _Supervisor:
 
     def run(self) -> Result | None:
         self._fallback = self.crash
-        with closing(Child(worker.main, self._settings, self._job, self._folder, self.crash)) as child:
+        with closing(Child(worker.main, self._settings.for_builds(), self._job, self._folder, self.crash)) as child:
             try:
                 return self._await_result(child)
             except (BuildTimeoutError, OutOfMemoryError) as error:

@@ -36,7 +36,7 @@ def test_an_rtx_engine_is_exported_for_onnx_runtime_alone(server):
         return problem(server.get(of, "export", params=query), status, code)
 
     assert "only engines of classic TensorRT" in refusal("target_unavailable", format="triton")
-    assert "'triton' or 'ort'" in refusal("invalid_options", format="zip")
+    assert "'triton', 'ort' or 'oci'" in refusal("invalid_options", format="zip")
     assert "format" in refusal("invalid_options")
     for name in ("../up", "a/b", "", ".hidden", 'a"b', "a\n", "n" * 129):
         assert "cannot name a file" in refusal("invalid_options", format="ort", name=name)

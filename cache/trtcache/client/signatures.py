@@ -1,0 +1,129 @@
+"""What a node checks before it uses an engine, and what it remembers in order to notice a replayed alias."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from trtcache.aliases import WHOLE, AliasedEngine, Node, choose_engine
+from trtcache.client.files import replacing
+from trtcache.errors import SignatureInvalidError, TargetUnavailableError
+from trtcache.record import Record
+from trtcache.signatures.bundle import TrustedKeys
+from trtcache.signatures.statements import ALARM, BUILT_AGAIN, AliasClaims, EngineClaims
+from trtcache.support.checksums import ChecksummedModel, DamagedError
+
+_RESET = "pull with --reset-revision, or call Client.forget_revision"
+_log = logging.getLogger("trtcache.client")
+
+
+class _Seen(ChecksummedModel):
+    origin: str
+    alias: str
+    revision: int
+
+
+class SeenRevisions:
+    """The highest verified revision of each alias of one server.
+
+    It is kept apart from the evictable copies.
+    """
+
+    def __init__(self, cache_dir: Path, origin: str) -> None:
+        self._folder = cache_dir / "verified"
+        self._origin = origin
+
+    def highest(self, name: str) -> int:
+        try:
+            return _Seen.load((path := self._path(name)).read_bytes()).revision
+        except (FileNotFoundError, NotADirectoryError):
+            return 0
+        except DamagedError:
+            raise SignatureInvalidError(
+                f"{path}, which holds the last verified revision of {name}, is damaged, so a replay would go "
+                f"unnoticed. To start anew, {_RESET}."
+            ) from None
+
+    def raise_to(self, name: str, revision: int) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._folder / "lock"):
+                if revision > self.highest(name):
+                    with replacing(self._path(name)) as file:
+                        file.write(_Seen(origin=self._origin, alias=name, revision=revision).dump())
+        except OSError as error:  # A node with no writable disk is like a new node at every start.
+            _log.warning(
+                "Revision %d of %s cannot be remembered, so a replay will go unnoticed: %s", revision, name, error
+            )
+
+    def forget(self, name: str) -> None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            self._path(name).unlink()
+
+    def _path(self, name: str) -> Path:
+        return self._folder / hashlib.sha256(f"{self._origin} {name}".encode()).hexdigest()
+
+
+class Verifier:
+    """Each method takes an attestation, or None if there is none, and raises SignatureInvalidError unless it holds."""
+
+    def __init__(self, keys: TrustedKeys, seen: SeenRevisions) -> None:
+        self._keys = keys
+        self._seen = seen
+
+    def check_engine(self, data: bytes | None, key: str, sha256: str | None, record: Record | None) -> EngineClaims:
+        """`key` is the key that the caller asked for. A server could answer with the record of another."""
+        subject = f"the engine {key}"
+        claims = EngineClaims.read(self._keys.verified(data, subject), subject)
+        claims.require_engine(key, sha256)
+        if record:
+            claims.require_same(EngineClaims.of(record))
+        return claims
+
+    def alias_check(self, name: str, member: str | None, node: Node) -> Callable[[bytes | None, Record], AliasedEngine]:
+        """Return the check for the answer to a request that is about to be sent.
+
+        The highest revision is read now, so that a newer one that another process sees meanwhile is no false alarm.
+        """
+        highest, subject = self._seen.highest(name), f"the alias {name}"
+
+        def check(data: bytes | None, record: Record) -> AliasedEngine:
+            claims = AliasClaims.read(self._keys.verified(data, subject), subject)
+            claims.require_revision(name, record.alias.revision if record.alias else None)
+            if claims.revision < highest:
+                raise SignatureInvalidError(
+                    f"The alias {name} came at revision {claims.revision}, and this node has verified revision "
+                    f"{highest} before. Even a rollback adds a revision, so this is a replay, unless the cache was "
+                    f"restored or set up anew. In that case, {_RESET}."
+                )
+            if claims.revision > highest:
+                self._seen.raise_to(name, claims.revision)
+            return _signed_engine(claims, member or WHOLE, node, record)
+
+        return check
+
+
+def _signed_engine(claims: AliasClaims, member: str, node: Node, record: Record) -> AliasedEngine:
+    what = f"Revision {claims.revision} of the alias {claims.alias}"
+    signed = next((it for it in claims.by_member.get(member, []) if it.key == record.key), None)
+    if signed is None or signed.target != record.target:
+        raise SignatureInvalidError(
+            f"{what} was not signed for the engine {record.key:.64}, which came for it. {ALARM}"
+        )
+    if sorted(record.alias.members if record.alias else []) != sorted(claims.members):
+        raise SignatureInvalidError(f"{what} was signed with other members than those that came for it. {ALARM}")
+    if [it.key for it in signed.parts] != [it.key for it in record.parts or []]:
+        raise SignatureInvalidError(f"{what} was signed with other parts than those that came for it. {ALARM}")
+    if not signed.parts and signed.sha256 != (found := record.engine.sha256 if record.engine else None):
+        raise SignatureInvalidError(
+            f"{what} was signed for the SHA-256 {signed.sha256}, and its engine {record.key} has {found}. {BUILT_AGAIN}"
+        )
+    try:
+        return choose_engine(claims.alias, [signed], node)
+    except TargetUnavailableError:
+        raise SignatureInvalidError(
+            f"{what} has the engine {record.key} for {signed.describe()}, and not for this node. {ALARM}"
+        ) from None

@@ -1,0 +1,1 @@
+"""OCI archives: a tar of an OCI image layout, which carries engines and an alias to another site."""

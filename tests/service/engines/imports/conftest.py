@@ -1,0 +1,3 @@
+from tests.support.desk import desk, folder
+
+__all__ = ["desk", "folder"]
