@@ -119,6 +119,25 @@ class Benchmark:
             assert server.builds() == 10
         yield row("Cold build of ResNet-50, from upload to fsync", "≤ 1.0", *times, "`polygraphy convert`", "{:.2f} s")
 
+    def signing(self):
+        subprocess.run(
+            [servers.COMMAND, "signing-key", "create", key := self.folder / "key.pem"], check=True, capture_output=True
+        )
+
+        def build(server):
+            model = self.fine_tuned()
+            return timed(lambda: server.post(model, OPTIONS))
+
+        with (
+            self.warm_server() as (unsigned, _),
+            self.fresh_cache() as cache,
+            servers.trtcache(cache, f"--signing-key={key}") as signed,
+        ):
+            assert "attestation" in signed.post(self.resnet, OPTIONS)["links"]
+            times = medians(lambda: build(signed), lambda: build(unsigned), rounds=15)
+            assert signed.builds() == unsigned.builds() == 16
+        yield row("Cold build of ResNet-50, signed", "≤ 1.05", *times, "unsigned", "{:.2f} s")
+
     def latency(self):
         weights = self.large.with_name("weights.bin")
         weights_digest, stop = digest(weights), threading.Event()
@@ -191,7 +210,7 @@ class Benchmark:
         yield f"{len(records)} equal uploads at once, to two servers", "1 build, 1 digest", result, "", ""
 
 
-ROWS = ("download", "info", "cold", "latency", "entries", "memory", "race")
+ROWS = ("download", "info", "cold", "signing", "latency", "entries", "memory", "race")
 
 
 def main():

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import models
 from tests.support.server import Server, run
+from tests.support.signing import key_pair
 
 _CHECKOUT = Path(__file__).parents[1]
 _PIP = [sys.executable, "-m", "pip", "--quiet"]
@@ -86,6 +87,15 @@ def test_the_light_install_is_small_and_pulls(source, light_wheel, server, tmp_p
         refused = trtcache(*arguments)
         assert (refused.returncode, "needs the full install" in refused.stderr) == (1, True), refused.stderr
     assert trtcache("pull", record["key"], "-o", "x" * 300).stderr.startswith("error (unavailable)")
+
+    with Server(tmp_path, f"--signing-key={key_pair().private}") as signer:
+        signed = signer.build(model)["key"]
+        for name, status in (("main", 0), ("old", 1)):
+            flags = [f"--server={signer.client.base_url}", f"--verify-key={key_pair(name).public}"]
+            verified = trtcache("pull", signed, *flags)
+            assert (verified.returncode, "signature_invalid" in verified.stderr) == (status, bool(status)), (
+                verified.stderr
+            )
 
     (tmp_path / "model.onnx").write_bytes(models.as_bytes(model))
     (tmp_path / "split.onnx").write_bytes(models.as_bytes(models.split_external(models.dense(), "w.bin")[0]))

@@ -37,6 +37,7 @@ def test_imports_reach_every_node(fleet, tmp_path):
     assert (two.service.aliases.resolve("int8", Node())[0].key, two.engine(second.key)) == (second.key, engine)
     assert (bool(two.files.table(second.key)), import_archive(two, archive).changed) == (True, False)
     assert_signed(two, "int8")
+    assert not two.service.record(second.key).source.kept
     two.build(first)
     with pytest.raises(InUseError):
         import_archive(one, conflicting)

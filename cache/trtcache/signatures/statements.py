@@ -90,10 +90,11 @@ class EngineClaims(Claims):
     parts: list[PartClaims] = []
     files: dict[str, str] = {}  # These are the SHA-256 of a partitioned model's files, by name.
     tables: dict[str, str] = {}  # This is the SHA-256 of the calibration table, by the table's key.
+    source: dict[str, str] = {}  # These are the SHA-256 of the model and the data, which a rebuild will use again.
 
     @classmethod
     def of(cls, record: Record) -> Self:
-        """What a record claims. It gives no digests of parts or tables."""
+        """What a record claims. It gives no digests of parts, tables or the source."""
         return cls(
             key=record.key,
             sha256=record.engine.sha256 if record.engine else None,
@@ -116,7 +117,8 @@ class EngineClaims(Claims):
     def require_same(self, found: "EngineClaims") -> None:
         """Refuse unless what a record or a manifest says is what was signed."""
         self.require_engine(found.key, found.sha256)
-        for name in ("target", "key_parts", "parts", *(["files"] if found.files else [])):
+        optional = ["files"] * bool(found.files) + ["source"] * bool(self.source and found.source)
+        for name in ("target", "key_parts", "parts", *optional):
             if self.model_dump(mode="json", include={name}) != found.model_dump(mode="json", include={name}):
                 raise SignatureInvalidError(f"The engine {self.key} differs in `{name}` from what was signed. {ALARM}")
 

@@ -168,7 +168,7 @@ class EngineService:
 
     def verify(self, *, dry_run: bool = False) -> Verification:
         findings = list(self.store.verify(dry_run=dry_run))
-        faults, unsigned = self.signatures.audit()
+        faults, unsigned = self.signatures.audit({it.key for it in findings if it.fault})
         damaged = [Damage(**asdict(it)) for it in findings if it.fault] + faults
         return Verification(checked=len(findings), damaged=damaged, unsigned=unsigned)
 

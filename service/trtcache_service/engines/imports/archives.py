@@ -64,17 +64,23 @@ class ArchiveImporter:
                 self._end_job(entry.manifest.key)
         if alias:
             changed |= self._add_revision(alias)
+            with suppress(OSError, UnavailableError):  # The alias stands.
+                for key in alias.revision.keys:
+                    self._store.sources.secure(key)
         return self._answer(entries, new, alias, changed or bool(new), warnings)
 
     def _check_manifest(self, entry: ArchivedEntry) -> None:
         """Describe the entry on trial, because a manifest that cannot be described would break every listing."""
         manifest, spec = entry.manifest, entry.manifest.spec
-        entry.manifest = manifest = manifest.model_copy(update={"miss": None})
+        # A bucket goes by `pruned` to tell whether it has the source, and an archive brings none.
+        source = manifest.source and manifest.source.model_copy(update={"pruned": self._store.has_bucket})
+        entry.manifest = manifest = manifest.model_copy(update={"miss": None, "source": source})
         try:
             if spec.target is None or spec.number_types is None or manifest.created_at.tzinfo is None:
                 raise ValueError
             tags_of(spec, entry.labels, spec.number_types, None)
             record = entry_record(self._store, manifest)
+            record.model_dump_json()
             AliasedEngine(key=spec.key, target=record.target).describe()
             list(map(numbers, [record.target.version, *record.target.compute_capability]))
             record.key_parts["options"].get("builder", {}).get("version_compatible")

@@ -1,6 +1,6 @@
 """The operations on signatures that commands and routes offer: reading them, signing afterwards, and auditing."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from trtcache.aliases import Revision, alias_name
@@ -48,10 +48,11 @@ class Signatures:
         items = list(self._signer.vouch_for_revision(name, revision_with_digests(self._aliases, name)))
         return Signed(key_id=str(self._signer.key_id), items=items)
 
-    def audit(self) -> tuple[list[Damage], list[str]]:
+    def audit(self, damaged: Collection[str]) -> tuple[list[Damage], list[str]]:
         """Check every attestation against what it is about. Nothing is changed, as a mismatch may be evidence.
 
-        Returns the faults, and the keys and aliases that no trusted key has signed, if any key is trusted.
+        Returns the faults, and the keys and aliases that no trusted key has signed, if any key is trusted. Aliases
+        of `damaged` engines are skipped, because reading those would set them aside even in a dry run.
         """
         faults, unsigned = [], []
         for manifest in self._manifests():
@@ -61,7 +62,7 @@ class Signatures:
             except SignatureInvalidError as error:
                 faults.append(_damage(manifest.key, error.detail))
         for name, newest in sorted(self._store.references.aliases().items()):
-            if not newest.by_member:
+            if not newest.by_member or any(key in damaged for key in newest.keys_with_parts):
                 continue
             if (stored := self._store.attestations.of_revision(name, newest.revision)) is None:
                 unsigned.append(name)

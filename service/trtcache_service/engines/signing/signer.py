@@ -41,9 +41,6 @@ class Signer:
         with suppress(BucketDownError):
             if manifest.calibration and (table := self._store.tables.get(manifest.calibration.key)):
                 claims.tables = {manifest.calibration.key: hashlib.sha256(table.text).hexdigest()}
-        request = source.request if source else {}
-        inputs = {part: it for part, it in request.items() if isinstance(it, str)}
-        inputs |= {f"external_data/{name}": it for name, it in request.get("external_data", {}).items()}
         details = {
             "actor": manifest.built_by and manifest.built_by.actor,
             "created_at": manifest.created_at.isoformat(),
@@ -51,8 +48,7 @@ class Signer:
             "signed_afterwards": is_vouched,
         }
         subjects = {engine_name(claims.key): claims.sha256} if claims.sha256 else claims.files
-        inputs = {name: digest.removeprefix("sha256:") for name, digest in inputs.items()}
-        return self._key.sign(claims.statement(subjects, inputs, details, own_version()))
+        return self._key.sign(claims.statement(subjects, claims.source, details, own_version()))
 
     def attest_revision(self, name: str, revision: Revision) -> bytes | None:
         """The attestation for a new revision. There is none unless every engine's own attestation holds."""
@@ -189,7 +185,11 @@ def read_keys(settings: Settings) -> tuple["SigningKey | None", TrustedKeys | No
 
 
 def claims_of(manifest: EngineManifest) -> EngineClaims:
+    request = manifest.source.request if manifest.source else {}
+    inputs = {part: it for part, it in request.items() if isinstance(it, str)}
+    inputs |= {f"external_data/{name}": it for name, it in request.get("external_data", {}).items()}
     return EngineClaims(
+        source={name: digest.removeprefix("sha256:") for name, digest in inputs.items()},
         key=manifest.key,
         sha256=manifest.engine.sha256 if manifest.engine else None,
         target=manifest.spec.engine_target,

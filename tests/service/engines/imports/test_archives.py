@@ -164,7 +164,8 @@ def test_content_that_does_not_fit_its_signature_is_refused(origin, site):
     assert_refused(site, repacked(alone, layer=with_manifest(swap)), SignatureInvalidError, "was signed")
     assert_refused(site, repacked(data, layer=with_manifest(swap)), InvalidImportError, "other bytes")
     assert_refused(site, repacked(data, labels=renumber), SignatureInvalidError, "is about revision 2")
-    assert_refused(site, repacked(alone, layer=with_manifest(other_backend)), InvalidImportError, "malformed")
+    for change in (other_backend, lambda manifest, _: manifest.spec.key_parts.update(options=1)):
+        assert_refused(site, repacked(alone, layer=with_manifest(change)), InvalidImportError, "malformed")
     other_table = repacked(data, layer=lambda files: files.update({named(files, ".cache"): b"TRT-1-X\n"}))
     assert "table" in import_archive(site, other_table).warnings[-1]
     assert site.layout.keys("calibration") == []

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support import models, signing
-from tests.support.desk import DAMAGES, Desk, Order
+from tests.support.desk import DAMAGES, Desk, Order, flip
 from tests.support.signing import key_pair, trusting
 from tests.support.stories import partition
 from trtcache.aliases import Node
@@ -86,6 +86,21 @@ def test_a_swapped_engine_is_reported_and_never_signed(folder):
             service.signatures.sign_engine(key)
         moved = service.aliases.set("a", [key])[0]
         assert (moved.revision, is_signed(desk, "a"), "was signed" in moved.warnings[-1]) == (2, False, True)
+
+
+def test_a_source_that_was_exchanged_stops_the_signing_of_revisions(folder):
+    with signed_desk(folder) as desk:
+        key, other = (desk.build(Order()).key for _ in range(2))
+        signing.change_manifest(folder / "cache", key, source=desk.store.entries.manifest(other).source)
+        assert "differs in `source`" in desk.service.aliases.set("a", [key])[0].warnings[-1]
+
+
+def test_a_dry_run_of_verify_leaves_a_damaged_engine_of_a_signed_alias_in_place(folder):
+    with signed_desk(folder) as desk:
+        desk.service.aliases.set("a", [key := desk.build(Order()).key])
+        flip(next(desk.layout.entry(key).glob("*.engine")))
+        assert [it.kind for it in desk.service.verify(dry_run=True).damaged] == ["engines"]
+        assert desk.layout.entry(key).exists()
 
 
 def test_a_new_key_signs_revisions_of_old_engines_only_if_the_old_key_is_trusted(folder):
