@@ -1,15 +1,14 @@
-"""Measures INT8 and FP16 lowering beside NVIDIA's ModelOpt and ONNX Runtime's tools, and prints a Markdown table.
+"""Measures trtcache's INT8, FP8, INT4 and FP16 beside NNCF and NVIDIA's ModelOpt, and prints a Markdown table.
 
---resnet is a folder with resnet50.onnx (microsoft/resnet-50, dynamic batch) and images.npy (96 or more preprocessed
-images). The first 32 calibrate and the last 64 compare. MiniLM comes from the Hugging Face Hub.
+The peers and the export of the models need an environment of their own, with a CPU build of torch:
 
-The peers need an environment of their own, with a CPU build of torch:
-
-    pip install torch onnxruntime tokenizers psutil rich pydantic scipy lief cppimport ninja pulp omegaconf \\
-        nvidia-ml-py polygraphy onnx-graphsurgeon onnxconverter-common onnxscript onnxslim
+    pip install torch transformers scikit-image nncf onnx onnxruntime onnxscript psutil rich scipy lief cppimport \\
+        ninja pulp omegaconf nvidia-ml-py polygraphy onnx-graphsurgeon onnxconverter-common onnxslim
     pip install --no-deps nvidia-modelopt
+    python benchmarks/precision_models.py FOLDER
 
-Accuracy is simulated on the CPU, in the same way for every contender, on samples that none of them has seen.
+Accuracy is simulated on the CPU, in the same way for every contender, on 64 samples that none of them has seen. The
+cosine is taken along the last axis after subtracting the mean, and averaged. Padding tokens are left out.
 """
 
 import argparse
@@ -22,229 +21,171 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import psutil
-from huggingface_hub import hf_hub_download
 
 from trtcache_calibration.cast.simulation import simulate
 from trtcache_calibration.graph.runtime import Session
 from trtcache_calibration.quantize.prequantized import count_layers
 
-CONTENDERS = {"trtcache": "trtcache", "modelopt": "ModelOpt", "onnxruntime": "ONNX Runtime"}
-MINILM = "Xenova/all-MiniLM-L6-v2"
-CALIBRATION, UNSEEN, MANY = 32, 64, 320
-STEPS = Path(__file__).with_name("precision_contenders.py")
-POLL_SECONDS = 0.02
+CONTENDERS = {"trtcache": "trtcache", "nncf": "NNCF", "modelopt": "ModelOpt"}
+TRANSFORMERS = ["minilm", "distilbert-qa", "dinov2", "distilgpt2", "smollm2"]
+MANY = "int8x10"  # INT8 with ten times the samples.
+# For each kind of run: the models, and the peers that it is compared with.
+RUNS = {
+    "int8": (["resnet50", *TRANSFORMERS], ["nncf", "modelopt"]),
+    "fp8": (TRANSFORMERS, []),
+    "int4": (["smollm2"], []),
+    "fp16": (["resnet50", "minilm"], ["modelopt"]),
+    MANY: (["minilm", "dinov2"], []),
+}
+CONTENDER_SCRIPT = Path(__file__).with_name("precision_contenders.py")
+POLL_SECONDS = 0.05
 
 
 class StepError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Run:
-    model: Path
-    seconds: float
-    megabytes: float
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.1f} s, {self.megabytes:.0f} MB"
-
-
-@dataclass(eq=False)
-class EngineDescription:
-    model: Path
-    data: Path
-    unseen: list[dict[str, np.ndarray]]
-    shapes: list[str]
-    is_classifier: bool
-
-    @cached_property
-    def expected(self) -> list[np.ndarray]:
-        return self.outputs(ir.load(self.model))
-
-    def outputs(self, model: ir.Model) -> list[np.ndarray]:
-        name = model.graph.outputs[0].name
-        session = Session(simulate(model), self.model.parent, optimize="all")
-        return [session.run([name], feed, "an unseen sample")[name].ravel() for feed in self.unseen]
-
-    def accuracy(self, lowered: Path) -> str:
-        pairs = list(zip(self.expected, self.outputs(ir.load(lowered)), strict=True))
-        text = f"cosine {np.mean([np.corrcoef(want, got)[0, 1] for want, got in pairs]):.5f}"
-        agreement = np.mean([want.argmax() == got.argmax() for want, got in pairs])
-        return f"{text}, top-1 {agreement:.1%}" if self.is_classifier else text
-
-
-def run_step(command: list[object], folder: Path) -> tuple[dict, float]:
-    """The JSON that a process printed last, and the peak private memory of it and its children in MB."""
+def run_step(command: list[object], folder: Path, most_seconds: float) -> tuple[dict, float]:
+    """Return the JSON that a process printed last, and its peak private memory in MB."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
-        environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+        environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1"}  # NNCF_CI turns its telemetry off.
+        environment["OPENBLAS_NUM_THREADS"] = "1"  # As in a server's workers. Idle BLAS threads would spin.
         process = psutil.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=output, stderr=log)
-        peak, family, polls = 0, [process], 0
+        peak = 0
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                if (polls := polls + 1) % 25 == 0:  # looking for children takes milliseconds
-                    family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(it.rss - it.shared for it in (each.memory_info() for each in family)))
+                memory = process.memory_info()
+                peak = max(peak, memory.rss - memory.shared)
+                if sum(process.cpu_times()[:2]) > most_seconds:
+                    process.kill()
+                    process.wait()
+                    raise StepError(f"stopped after {most_seconds:.0f} CPU-seconds")
             time.sleep(POLL_SECONDS)
         output.seek(0)
         log.seek(0)
         if process.returncode:
-            raise StepError(log.read()[-2000:] or f"exit status {process.returncode}")
+            raise StepError((log.read().strip() or f"exit status {process.returncode}").splitlines()[-1][:200])
         return json.loads(output.read().splitlines()[-1]), peak / 1e6
 
 
-class Benchmark:
-    def __init__(self, resnet_folder: Path | None, peer_python: str, folder: Path) -> None:
-        self.resnet_folder, self.peer_python, self.folder = resnet_folder, peer_python, folder
-        self.lowered = cache(self._lower)
-        self.engine_size = cache(self._engine_size)
+class Subject:
+    """One model with its data, copied to a temporary folder."""
 
-    @cached_property
-    def images(self) -> np.ndarray:
-        return np.load(self.resnet_folder / "images.npy", mmap_mode="r")
+    def __init__(self, source: Path, folder: Path) -> None:
+        self.folder = folder
+        self.model = Path(shutil.copy(source / "model.onnx", folder))
+        self.data = source / "calibration.npz"
+        self.arrays = dict(np.load(source / "unseen.npz"))
 
-    @cached_property
-    def resnet(self) -> EngineDescription:
-        model = Path(shutil.copy(self.resnet_folder / "resnet50.onnx", self.folder))
-        name, data = ir.load(model).graph.inputs[0].name, self.folder / "images.npz"
-        np.savez(data, **{name: self.images[:CALIBRATION]})
-        unseen = [{name: np.array(image[np.newaxis])} for image in self.images[-UNSEEN:]]
-        return EngineDescription(model, data, unseen, [f"{name}=1x3x224x224"], is_classifier=True)
-
-    @cached_property
-    def many_images(self) -> Path:
-        """The calibration images, shifted sideways by more and more pixels."""
-        shifted = [np.roll(self.images[:CALIBRATION], 7 * step, axis=-1) for step in range(MANY // CALIBRATION)]
-        np.savez(self.folder / "many.npz", images=np.concatenate(shifted))
+    def many_samples(self) -> Path:
+        """Repeat the calibration data ten times, each time rotated further along the last axis."""
+        arrays = np.load(self.data).items()
+        many = {name: np.concatenate([np.roll(it, step, axis=-1) for step in range(10)]) for name, it in arrays}
+        np.savez(self.folder / "many.npz", **many)
         return self.folder / "many.npz"
 
     @cached_property
-    def minilm(self) -> EngineDescription:
-        model = Path(shutil.copyfile(hf_hub_download(MINILM, "onnx/model.onnx"), self.folder / "minilm.onnx"))
-        tokenizer, data = hf_hub_download(MINILM, "tokenizer.json"), self.folder / "sentences.npz"
-        run_step([self.peer_python, STEPS, "sentences", tokenizer, data, CALIBRATION + UNSEEN], self.folder)
-        arrays = dict(np.load(data))
-        np.savez(data, **{name: array[:CALIBRATION] for name, array in arrays.items()})
-        unseen = [  # without their padding, so that only real tokens count
-            {name: array[row : row + 1, : arrays["attention_mask"][row].sum()] for name, array in arrays.items()}
-            for row in range(CALIBRATION, CALIBRATION + UNSEEN)
-        ]
-        return EngineDescription(model, data, unseen, [f"{name}=1x64" for name in arrays], is_classifier=False)
+    def expected(self) -> list[np.ndarray]:
+        return list(self._outputs(self.model))
 
-    def run(
-        self, who: str, subject: EngineDescription, precision: str, *, repair: bool = True, data: Path | None = None
-    ) -> Run:
-        """Each distinct run is made once, however many rows show it. Only trtcache can repair."""
-        return self.lowered(who, subject.model, data or subject.data, precision, repair and who == "trtcache")
+    @cached_property
+    def layers(self) -> int:
+        return count_layers(ir.load(self.model))[0]
 
-    def _lower(self, who: str, model: Path, data: Path, precision: str, repair: bool) -> Run:
-        output = self.folder / f"{who}-{data.stem}-{precision}{'-repaired' * repair}.onnx"
-        python = sys.executable if who == "trtcache" else self.peer_python
-        command = [python, STEPS, who, model, data, output, precision, *["repair"] * repair]
-        result, megabytes = run_step(command, self.folder)
-        run = Run(output, result["seconds"], megabytes)
-        print(f"{output.stem}: {run}", file=sys.stderr)
-        return run
+    @cached_property
+    def fp16_engine_size(self) -> int:
+        return self.engine(self.model, "--precision=fp16")[0]
 
-    def _engine_size(self, model: Path, subject: EngineDescription, *flags: object) -> int:
-        command = [sys.executable, "-c", "from trtcache_service.cli.main import main; main()", "build", model, "--json"]
-        command += [f"--cache-dir={self.folder / 'cache'}", *(f"--shape={shape}" for shape in subject.shapes), *flags]
-        built = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-        if built.returncode:
-            raise StepError(built.stdout + built.stderr)
-        return json.loads(built.stdout)["engine"]["size"]
+    def accuracy(self, converted: Path) -> tuple[float, float]:
+        """Return the cosine and the top-1 agreement."""
+        cosines, agreements = [], []
+        for want, got in zip(self.expected, self._outputs(converted), strict=True):
+            agreements.append(np.mean(want.argmax(axis=1) == got.argmax(axis=1)))
+            want, got = (it - it.mean(axis=1, keepdims=True) for it in (want, got))
+            cosines.append(np.mean((want * got).sum(1) / np.linalg.norm(want, axis=1) / np.linalg.norm(got, axis=1)))
+        return float(np.mean(cosines)), float(np.mean(agreements))
 
-    def int8(self, subject: EngineDescription, who: str) -> str:
-        lowered = self.run(who, subject, "int8").model
-        layers, in_int8 = count_layers(ir.load(subject.model))[0], count_layers(ir.load(lowered))[1]
-        return f"{subject.accuracy(lowered)}, {in_int8} of {layers} layers ({in_int8 / layers:.0%})"
+    def engine(self, model: Path, *flags: str) -> tuple[int, dict[str, int]]:
+        """Build an engine, and return its size and the number of its layers in each type."""
+        shapes = [f"--shape={name}={'x'.join(map(str, it[:1].shape))}" for name, it in self.arrays.items()]
+        with tempfile.TemporaryDirectory(dir=self.folder) as cache:
+            command = [sys.executable, "-c", "from trtcache_service.cli.main import main; main()", "build", str(model)]
+            command += ["--json", f"--cache-dir={cache}", *shapes, *flags]
+            built = subprocess.run(command, capture_output=True, text=True, check=False)
+            if built.returncode:
+                raise StepError(built.stdout + built.stderr)
+            infos = [
+                json.loads(it.read_bytes()) for it in Path(cache).rglob("*.json") if b'"Layers"' in it.read_bytes()
+            ]
+        return json.loads(built.stdout)["engine"]["size"], infos[0]["trtcache"]["layers_by_precision"]
 
-    def fp16(self, subject: EngineDescription, who: str) -> str:
-        lowered = self.run(who, subject, "fp16", repair=False).model
-        if who == "trtcache":  # from the original, as a user builds it
-            flags = ["--precision=fp16", f"--calibration-data={subject.data}"]
-            size = self.engine_size(subject.model, subject, *flags)
-        else:
-            size = self.engine_size(lowered, subject)
-        return f"{subject.accuracy(lowered)}, engine {size / self.engine_size(subject.model, subject):.2f}"
-
-    def cost(self, who: str, *, repair: bool) -> str:
-        run = self.run(who, self.resnet, "int8", repair=repair)
-        if who == "trtcache":
-            with contextlib.suppress(StepError):  # its own cell says why
-                return (
-                    f"{run} ({run.seconds / self.run('modelopt', self.resnet, 'int8').seconds:.2f} of ModelOpt's time)"
-                )
-        return f"{run}{' (no repair)' * (repair and who != 'trtcache')}"
-
-    def scaling(self, who: str, *, repair: bool) -> str:
-        if who != "trtcache":
-            return "not run"  # they would take many minutes, or ten times the memory
-        few, many = (self.run(who, self.resnet, "int8", repair=repair, data=it) for it in (None, self.many_images))
-        return (
-            f"{many}: {many.seconds / few.seconds:.1f} times the time, {many.megabytes / few.megabytes:.2f} the memory"
-        )
+    def _outputs(self, path: Path) -> Iterator[np.ndarray]:
+        model = ir.load(path)
+        name = model.graph.outputs[0].name
+        session = Session(simulate(model), path.parent, optimize="all")
+        for row in range(len(next(iter(self.arrays.values())))):
+            feed = {key: array[row : row + 1] for key, array in self.arrays.items()}
+            output = session.run([name], feed, "an unseen sample")[name].astype(np.float32)
+            if "attention_mask" in feed:
+                output = output[feed["attention_mask"] == 1]
+            yield output.reshape(-1, output.shape[-1])
 
 
-FP16_TARGET = "cosine ≥ 0.999, engine ≤ 0.6 of FP32's"
-SCALING_TARGET = "memory within 20%, time at most linear"
-ROWS: dict[str, tuple[str, str, Callable[[Benchmark, str], str]]] = {
-    "resnet": (
-        "ResNet-50 INT8",
-        "cosine ≥ 0.99, top-1 ≥ 88%, ≥ 85% of layers",
-        lambda it, who: it.int8(it.resnet, who),
-    ),
-    "minilm": ("MiniLM INT8", "cosine ≥ 0.99, ≥ 75% of layers", lambda it, who: it.int8(it.minilm, who)),
-    "resnet-fp16": ("ResNet-50 FP16", FP16_TARGET, lambda it, who: it.fp16(it.resnet, who)),
-    "minilm-fp16": ("MiniLM FP16", FP16_TARGET, lambda it, who: it.fp16(it.minilm, who)),
-    "speed": (
-        f"Table and Q/DQ for ResNet-50, {CALIBRATION} samples",
-        "≤ 1/3 of ModelOpt's time, less memory",
-        lambda it, who: it.cost(who, repair=False),
-    ),
-    "repair": ("The same with check and repair", "no slower than ModelOpt", lambda it, who: it.cost(who, repair=True)),
-    "scaling": (f"Table and Q/DQ, {MANY} samples", SCALING_TARGET, lambda it, who: it.scaling(who, repair=False)),
-    "scaling-repair": (f"{MANY} samples with repair", SCALING_TARGET, lambda it, who: it.scaling(who, repair=True)),
-}
+def measure(subject: Subject, run: str, who: str, arguments: argparse.Namespace) -> list[str]:
+    precision, output = "int8" if run == MANY else run, subject.folder / "converted.onnx"
+    python = sys.executable if who == "trtcache" else arguments.peer_python
+    data = subject.many_samples() if run == MANY else subject.data
+    command = [python, CONTENDER_SCRIPT, who, subject.model, data, output, precision]
+    result, megabytes = run_step(command, subject.folder, float("inf") if who == "trtcache" else arguments.peer_limit)
+    print(f"{run}, {who}: {result}", file=sys.stderr)
+    cosine, agreement = subject.accuracy(output)
+    layers = "" if run == "fp16" else f"{count_layers(ir.load(output))[1]} of {subject.layers}"
+    size = types = ""
+    if who == "trtcache" and run not in (MANY, "fp16"):
+        engine_size, by_type = subject.engine(output)
+        size = f"{engine_size / subject.fp16_engine_size:.2f}"
+        types = ", ".join(f"{count} {name}" for name, count in by_type.items() if name.lower().startswith(precision))
+    return [layers, f"{cosine:.5f}", f"{agreement:.1%}", size, types, f"{result['seconds']:.1f}", f"{megabytes:.0f}"]
 
 
-def table(benchmark: Benchmark, rows: list[str], contenders: list[str]) -> Iterator[list[str]]:
-    yield ["Work", "Target", *(CONTENDERS[who] for who in contenders)]
-    yield ["---"] * (2 + len(contenders))
-    for work, target, measure in (ROWS[row] for row in rows):
-        cells = [work, target]
-        for who in contenders:
-            try:
-                cells.append(measure(benchmark, who))
-            except Exception as error:  # one contender's failure must not lose the others' figures
-                print(f"{work}, {who}: {error}", file=sys.stderr)
-                cells.append("failed")
-        yield cells
+def table(arguments: argparse.Namespace) -> Iterator[list[str]]:
+    columns = ["Layers", "Cosine", "Top-1", "Engine / FP16's", "TensorRT's layers", "CPU-seconds", "Peak MB"]
+    yield ["Model", "Precision", "Tool", *columns]
+    yield ["---"] * (3 + len(columns))
+    for name in arguments.models:
+        with tempfile.TemporaryDirectory() as folder:
+            subject = Subject(arguments.folder / name, Path(folder))
+            for run in (it for it in arguments.runs if name in RUNS[it][0]):
+                for who in (it for it in ["trtcache", *RUNS[run][1]] if it in arguments.contenders):
+                    try:
+                        cells = measure(subject, run, who, arguments)
+                    except Exception as error:  # One contender's failure must not lose the figures of the others.
+                        cells = [f"failed: {' '.join(str(error).split()):.200}", *[""] * (len(columns) - 1)]
+                    yield [name, run, CONTENDERS[who], *cells]
 
 
 def main() -> None:
-    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of each untyped tensor in a peer's model
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # It warns of each untyped tensor in a peer's model.
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--resnet", type=lambda text: Path(text).resolve(), metavar="FOLDER")
-    parser.add_argument("--peer-python", default=sys.executable, help="the Python that has the peers and tokenizers")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS)[:-1], help="default: all but the last")
+    parser.add_argument("folder", type=lambda text: Path(text).resolve(), help="written by precision_models.py")
+    parser.add_argument("--peer-python", default=sys.executable, help="the Python that has NNCF and ModelOpt")
+    parser.add_argument("--peer-limit", type=float, default=150, help="CPU-seconds after which a peer is stopped")
+    parser.add_argument("--models", nargs="+", choices=RUNS["int8"][0], default=RUNS["int8"][0])
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     arguments = parser.parse_args()
-    if arguments.resnet is None and not all(row.startswith("minilm") for row in arguments.rows):
-        parser.error("these rows need --resnet")
     if (peer_python := shutil.which(arguments.peer_python)) is None:
         parser.error(f"there is no program {arguments.peer_python}")
-    with tempfile.TemporaryDirectory() as folder:
-        benchmark = Benchmark(arguments.resnet, str(Path(peer_python).absolute()), Path(folder))
-        lines = [f"| {' | '.join(cells)} |" for cells in table(benchmark, arguments.rows, arguments.contenders)]
-    print("\n".join(lines))
+    arguments.peer_python = str(Path(peer_python).absolute())
+    for cells in table(arguments):
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,13 +16,19 @@ class OutputAccuracy(BaseModel):
         "over the samples. If a sample has only one or two values, it is one cosine over all samples. Null for "
         "integers and bools."
     )
+    cosine_of: str | None = Field(
+        None,
+        description="Null if `cosine` is of the whole output. Otherwise the part or aspect of the output that came out "
+        "worse and counts instead, such as the scores beside boxes. Axes count from the end: -1 is the last.",
+    )
     max_error: float | None = Field(
         description="Largest absolute difference from the original model's output. Null if a value became NaN or "
         "infinite."
     )
     top1_agreement: float | None = Field(
-        description="For a vector of scores, the share of samples whose highest score is at the same index as in the "
-        "original model. For integers and bools, the share of values that are unchanged. Otherwise null."
+        description="For a vector of scores, or one for each token, the share of vectors whose highest score is at the "
+        "same index as in the original model. For integers and bools, the share of values that are unchanged. "
+        "Otherwise null."
     )
 
 
@@ -59,6 +65,17 @@ class GpuAccuracy(BaseModel):
         return f"On {self.name}: {', '.join(findings) or 'loaded, but not run'}"
 
 
+class ScaleChange(BaseModel):
+    """How the input of a layer is quantized, if that differs from the calibration table."""
+
+    table_scale: float | None = Field(
+        description="The scale that gives the tensor the table's range in this precision. Null for int4."
+    )
+    scale: float | None = Field(description="The scale in the engine, applied after smoothing. Null for int4.")
+    smoothed: bool = Field(description="Whether each channel is divided by a factor that was moved into the weights.")
+    shifted: bool = Field(description="Whether each channel has an offset subtracted that was moved into the bias.")
+
+
 class Accuracy(BaseModel):
     """How close the model in lower precision is to the original. All but `gpu` is simulated on the CPU."""
 
@@ -72,6 +89,16 @@ class Accuracy(BaseModel):
     top1_agreement: float | None = Field(None, description="Lowest top-1 agreement among the outputs that have one.")
     cosine_before_repair: float | None = Field(
         None, description="Cosine similarity before the repair. Null if there was no repair."
+    )
+    held_out_cosine: float | None = Field(
+        None,
+        description="Cosine similarity on the samples that were not used to fit scales and weights. It must meet the "
+        "limit too. Null if nothing was fitted to the checked samples, or if there were too few to hold some out.",
+    )
+    compared_with: str | None = Field(
+        None,
+        description="`float_model`: the uploaded model. `reference_model`: that part of the request. "
+        "`quantized_model`: the uploaded model, which was quantized already, so its own loss is left out.",
     )
     measured_on: Literal["onnxruntime-cpu"] | None = Field(
         None, description="The runtime that simulated the lower precision."
@@ -90,7 +117,12 @@ class Accuracy(BaseModel):
     kept_float_reasons: dict[str, str] = Field(
         {},
         description="Why each node stays in higher precision: `keep_float`, `repair`, `subgraph`, `no scale`, "
-        "`small`, or a cause such as overflow.",
+        "`small`, `output layer`, `block size`, `unsupported operator`, `unsupported weights`, or a cause such as "
+        "overflow.",
+    )
+    layers_refined: int = Field(0, description="Number of layers with GPTQ-style rounding and a corrected bias.")
+    changed_scales: dict[str, ScaleChange] = Field(
+        {}, description="By tensor name, the inputs of layers that are not quantized as the calibration table says."
     )
     gpu: GpuAccuracy | None = Field(
         None, description="Measurements of the engine itself. Null if no GPU could load it."

@@ -16,7 +16,7 @@ _WORDS = {
     "plugins": "the plugins",
     "target.version": "the TensorRT version",
     "target.gpu": "the GPU",
-    "trtcache": "trtcache's own code for this precision",
+    "reference_model": "the reference model",
 }
 
 
@@ -29,6 +29,9 @@ class Difference(BaseModel):
         values = [self.was, self.now]
         if self.what == "keep_float":
             return f"keep_float ({', now '.join(listed(map(str, it or ['none']), ' and ') for it in values)})"
+        if self.what == "trtcache":  # Each value lists the versions of the precision step and of calibration.
+            was, now = next((pair for pair in zip(*values, strict=False) if pair[0] != pair[1]), values)
+            return f"the version of trtcache's own code for this precision ({was}, now {now})"
         is_readable = all(not isinstance(it, list | dict) and len(str(it)) < 40 for it in values)
         was, now = ("none" if it is None else str(it).lower() if isinstance(it, bool) else it for it in values)
         return _WORDS.get(self.what, self.what) + (f" ({was}, now {now})" if is_readable else "")

@@ -71,6 +71,12 @@ def _compatibility_level(value: object) -> object:
     return {"ampere+": "ampere_plus", "samecomputecapability": "same_compute_capability"}.get(name, name)
 
 
+def _block_size(size: int) -> int:
+    if size not in (16, 32, 64, 128):
+        raise ValueError("give 16, 32, 64 or 128")
+    return size
+
+
 def _by_tensor(value: object) -> object:
     return {EVERY_TENSOR: value} if isinstance(value, str) else value
 
@@ -157,20 +163,35 @@ class CalibrationOptions(Section):
     )
 
 
+class QuantizationOptions(Section):
+    smoothing: Annotated[bool, _IN_LOWERING] = Field(
+        True,
+        description="Move activation outliers into the weights, for each layer where that measures better on the "
+        "calibration data. If false, activations get exactly the scales of the calibration table.",
+    )
+    block_size: Annotated[int, AfterValidator(_block_size), BeforeValidator(_not_a_bool), _IN_LOWERING] = Field(
+        64, description="With `int4`: how many weights share a scale. One of 16, 32, 64 and 128."
+    )
+
+
 class AccuracyOptions(Section):
     min_cosine: float | None = Field(
         DEFAULT_MIN_COSINE,
         ge=-1,
         le=1,
-        description="The lowest cosine similarity allowed between each output and the original model's.",
+        description="The lowest cosine similarity allowed between each output and the original model's. For `int4` "
+        "the default is 0.95.",
     )
     min_top1_agreement: float | None = Field(
-        None, ge=0, le=1, description="The lowest share of samples whose top class must match the original model's."
+        None,
+        ge=0,
+        le=1,
+        description="The lowest share of samples or tokens whose top class must match the original model's.",
     )
     on_miss: Annotated[Literal["repair", "fail", "warn"], AnyCase] = Field(
         "repair",
-        description="What to do if a limit is not met. `repair` keeps the most sensitive layers in float, `fail` "
-        "refuses the build, and `warn` builds the engine with a warning.",
+        description="What to do if a limit is not met. `repair` tries better weights and then keeps the most "
+        "sensitive layers in higher precision, `fail` refuses the build, and `warn` builds it with a warning.",
     )
 
     def for_precision(self, precision: str) -> Self:
@@ -309,8 +330,10 @@ class Options(Section):
     precision: Annotated[Precision, KeyedAs("options.precision")] = Field(
         "fp32", description="The precision to convert the model to. `fp32` keeps the model's own types."
     )
-    remainder: Annotated[Literal["fp32", "fp16"], AnyCase, _IN_LOWERING] = Field(
-        "fp32", description="With a quantized precision such as `int8`: the precision of the layers not quantized."
+    remainder: Annotated[Literal["fp32", "fp16", "auto"], AnyCase, _IN_LOWERING] = Field(
+        "fp32",
+        description="Precision of the layers that are not quantized. `auto` is `fp16` if there is data to check it on, "
+        "and otherwise `fp32`. For `fp8` and `int4` the default is `auto`.",
     )
     profiles: Annotated[list[Profile], KeyedAs("options.profiles")] = Field(
         [],
@@ -327,6 +350,7 @@ class Options(Section):
     calibration: CalibrationOptions = Field(
         CalibrationOptions(), description="How the scales for quantization are computed from the calibration data."
     )
+    quantization: QuantizationOptions = Field(QuantizationOptions(), description="How layers are quantized.")
     accuracy: Annotated[AccuracyOptions, _IN_LOWERING] = Field(
         AccuracyOptions(), validate_default=True, description="How closely the engine must match the original model."
     )
@@ -367,3 +391,27 @@ class Options(Section):
     @classmethod
     def _apply_default_limit(cls, limits: AccuracyOptions, info: ValidationInfo) -> AccuracyOptions:
         return limits.for_precision(info.data.get("precision", "fp32"))  # An invalid precision is absent here.
+
+    @model_validator(mode="after")
+    def _apply_default_remainder(self) -> Self:
+        self.__dict__["remainder"] = self.remainder_for(self.precision)  # It still counts as left out.
+        return self
+
+    def remainder_for(self, precision: str) -> str:
+        """The remainder that the caller gave, or else the default of `precision`."""
+        return self.remainder if "remainder" in self.model_fields_set else PRECISIONS[precision].remainder
+
+    def resolved_remainder(self, *, has_data: bool) -> Literal["fp32", "fp16"]:
+        return self.remainder if self.remainder != "auto" else "fp16" if has_data else "fp32"
+
+    def as_sent(self) -> dict[str, Any]:
+        """The options as JSON, without their defaults, so that an older server knows all the names."""
+        by_precision: Any = {"remainder": True, "accuracy": {"min_cosine"}}  # The precision decides these defaults.
+        members = self.model_dump(mode="json", exclude_defaults=True, exclude=by_precision)
+        if self.remainder != PRECISIONS[self.precision].remainder:
+            members["remainder"] = self.remainder
+        if self.accuracy.min_cosine != PRECISIONS[self.precision].min_cosine:
+            members.setdefault("accuracy", {})["min_cosine"] = self.accuracy.min_cosine
+        if not members.get("accuracy"):
+            members.pop("accuracy", None)
+        return members

@@ -20,10 +20,16 @@ class NumberType:
     opset: int  # the first ONNX opset that can cast to it, or quantize to it per channel or per block
     lowest_capability: dict[str, str] = field(default_factory=dict)  # by backend; left out if any GPU will do
     min_cosine: float = DEFAULT_MIN_COSINE  # the default of accuracy.min_cosine
+    remainder: str = "fp32"  # the default of the option `remainder`
     is_quantized: bool = False  # Q/DQ nodes hold it, and the other layers have the precision `remainder`.
     can_be_requested: bool = False  # Otherwise an engine has it only if the model came with it.
     needs_calibration: bool = False  # Its activations need scales, from data or from a table.
     trtexec_flag: str | None = None
+
+    @property
+    def is_weights_only(self) -> bool:
+        """Whether activations stay unquantized. The weights then have a scale for each block."""
+        return self.is_quantized and not self.needs_calibration
 
     @property
     def can_overflow(self) -> bool:
@@ -79,7 +85,9 @@ _ROWS = (
         largest=448,
         opset=19,
         lowest_capability={CLASSIC: "8.9", RTX: "8.9"},
+        remainder="auto",
         is_quantized=True,
+        can_be_requested=True,
         needs_calibration=True,
         trtexec_flag="--fp8",
     ),
@@ -90,7 +98,10 @@ _ROWS = (
         largest=7,
         opset=21,
         lowest_capability={RTX: "8.0"},  # NVIDIA states no limit for classic TensorRT.
+        min_cosine=0.95,
+        remainder="auto",
         is_quantized=True,
+        can_be_requested=True,
         trtexec_flag="--int4",
     ),
     NumberType(

@@ -18,6 +18,8 @@ from trtcache.support.text import decode_text
 
 MAX_JSON_BYTES = 1 << 20
 MAX_NAME_LENGTH = 255
+# The files that a request may have beside its model and the external data.
+OPTIONAL_PARTS = ("calibration_data", "validation_data", "calibration_table", "reference_model")
 
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
@@ -45,10 +47,20 @@ class BuildRequest(Section):
     calibration_table: Digest | None = Field(
         None, description="A table of scales for quantization, in place of calibration data."
     )
+    reference_model: Digest | None = Field(
+        None,
+        description="The float model that an already quantized `model` came from. Accuracy is checked against it. Its "
+        "weight files go in `external_data` too.",
+    )
     options: Options = Options()
 
+    def as_sent(self) -> dict[str, Any]:
+        """The request as a client sends it in JSON."""
+        members = self.model_dump(mode="json", exclude_defaults=True, exclude={"options"})
+        return members | ({"options": options} if (options := self.options.as_sent()) else {})
+
     def digests(self) -> list[str]:
-        data = [self.calibration_data, self.validation_data, self.calibration_table]
+        data = [getattr(self, part) for part in OPTIONAL_PARTS]
         return list(dict.fromkeys(filter(None, [self.model, *self.external_data.values(), *data])))
 
     def selectors(self) -> tuple[str | None, list[str]]:

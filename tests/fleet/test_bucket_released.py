@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import models
 from tests.support.paths import FIXTURES
+from trtcache.keys.misses import differences
 from trtcache.keys.resolve import resolve_build
 from trtcache.request import BuildRequest
 from trtcache.target import AvailableTarget
@@ -35,9 +36,9 @@ def test_an_empty_node_serves_all_of_v1_and_each_request_keeps_its_key(fleet):
         assert node.files.layers(manifest)
         built_for = manifest.spec.target.model_dump()
         target = AvailableTarget(**built_for | {"compute_capability": ["8.9"]})
-        assert (
-            resolve_build(request, Intake(node.store, ModelReader(node.store), request, {}).summary, target).key == key
-        )
+        now = resolve_build(request, Intake(node.store, ModelReader(node.store), request, {}).summary, target)
+        # An INT8 request with data gives another engine now, so it has a new key.
+        assert [it.what for it in differences(manifest.spec, now)] == (["trtcache"] if key == int8 else [])
     assert node.files.table(int8) == next(data for name, data in released.items() if name.endswith(".cache"))
     assert histograms(node.store, node.files, int8, None).histogram
     node.files.saved_model(int8).file.close()

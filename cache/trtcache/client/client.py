@@ -132,7 +132,7 @@ class Client:
         NotReadyError is raised, and the build goes on.
         """
         submission = _submission(model, options, files)
-        request = f"{self.server} request {submission.request.model_dump_json(exclude_defaults=True)}"
+        request = f"{self.server} request {_compact(submission.request.as_sent())}"
 
         others = [f"{part}={name}" for part, name in submission.names.items() if part != "model"]
         names: dict[str, Any] = {"name": submission.names["model"], "file_name": others}
@@ -628,3 +628,7 @@ def _setting(name: str, given: object, kind: type[float] | type[ByteSize], defau
     except (ValidationError, OverflowError):
         pass
     raise InvalidOptionsError(f"{name} or {variable} is {value!r:.100}. Write it as {default}, or 0 for none.")
+
+
+def _compact(members: dict[str, Any]) -> str:
+    return json.dumps(members, ensure_ascii=False, separators=(",", ":"))

@@ -35,7 +35,7 @@ def post_submission(
     `first_policy` replaces `policy` until the server has answered once.
     """
     # Defaults are left out, so that an older server is not sent options that it does not know.
-    body = submission.request.model_dump(mode="json", exclude_defaults=True)
+    body = submission.request.as_sent()
     current, rounds = first_policy or policy, 0
     while True:
         try:

@@ -32,6 +32,7 @@ class Submission:
         calibration_data: StrPath | None = None,
         validation_data: StrPath | None = None,
         calibration_table: StrPath | None = None,
+        reference_model: StrPath | None = None,
     ) -> None:
         """Hash the files. Data is a .npy, .npz or .zip file.
 
@@ -44,10 +45,13 @@ class Submission:
             "calibration_data": calibration_data,
             "validation_data": validation_data,
             "calibration_table": calibration_table,
+            "reference_model": reference_model,
         }
         parts = {part: existing_file(Path(it), f"The {part}") for part, it in given.items() if it is not None}
         if external_data is None:
             external_data = files_beside(parts["model"], external_locations(parts["model"]))
+        if reference := parts.get("reference_model"):
+            external_data = _joined(external_data, files_beside(reference, external_locations(reference)))
         external = {name: existing_file(Path(it), "The external data") for name, it in external_data.items()}
 
         self.names = {part: source_name(path.name) for part, path in parts.items()}
@@ -66,6 +70,16 @@ def supplies_source(submission: Submission, record: Record) -> bool:
         return record.wants_source
     data = [source.calibration_data, source.validation_data, source.calibration_table, source.reference_model]
     return {source.model, *source.external_data.values(), *data} - {None} <= submission.files.keys()
+
+
+def _joined(own: Mapping[str, StrPath], of_reference: Mapping[str, Path]) -> dict[str, StrPath]:
+    for location in own.keys() & of_reference.keys():
+        if Path(own[location]).resolve() != of_reference[location].resolve():
+            raise InvalidOptionsError(
+                f"The model and the reference_model both name their external data {location!r}, but the files differ. "
+                "Save one of the models again, with another name for its external data."
+            )
+    return {**own, **of_reference}
 
 
 def external_locations(model: Path) -> list[str]:

@@ -27,8 +27,14 @@ _Origins = list[_Origin]  # Empty if nothing is known. A function's parameter ha
 _Scope = ChainMap[str, _Origins]
 
 
-def check_quantization(model: Model, weights: Weights, *, lenient: bool = False) -> bool:
-    """Returns whether the model quantizes an activation to INT8.
+@dataclass(frozen=True)
+class OwnQuantization:
+    has_int8: bool  # whether the model quantizes an activation to INT8
+    has_negative_int4_scales: bool
+
+
+def check_quantization(model: Model, weights: Weights, *, lenient: bool = False) -> OwnQuantization:
+    """Describes the model's own Q/DQ nodes.
 
     Unless `lenient` is set, it raises for quantization that is not symmetric Q/DQ.
     """
@@ -43,7 +49,7 @@ def check_quantization(model: Model, weights: Weights, *, lenient: bool = False)
             f"It cannot build the {listed(check.faults, '; ')}. Send the float model with precision int8 and "
             "calibration data, or quantize it again symmetrically."
         )
-    return check.has_int8
+    return OwnQuantization(check.has_int8, check.has_negative_int4_scales)
 
 
 class _QuantizationCheck:
@@ -54,7 +60,8 @@ class _QuantizationCheck:
         self._weights = weights
         self.arguments: dict[FunctionId, dict[str, dict[_Origin, None]]] = {it: {} for it in model.functions}
         self.faults: list[str] = []
-        self.has_int8 = False
+        self.has_int8 = self.has_negative_int4_scales = False
+        self._searched_scales: set[_Origin] = set()
         # Keyed by id(weight). The weight is stored too, so that Python cannot reuse its id.
         self._zero_points: dict[int, tuple[TensorProto, object]] = {}
 
@@ -115,6 +122,10 @@ class _QuantizationCheck:
         is_stored = any(source.weight is not None for source in sources)
         takes_activation = not is_stored and (node.op_type == "QuantizeLinear" or bool(sources))
         self.has_int8 |= TensorProto.INT8 in elements and takes_activation
+        if TensorProto.INT4 in elements and len(node.input) > 1 and not self.has_negative_int4_scales:
+            scales = set(scope.get(node.input[1], [])) - self._searched_scales
+            self._searched_scales |= scales
+            self.has_negative_int4_scales = any(it.weight and self._weights.has_negative(it.weight) for it in scales)
 
     def _first_not_zero(self, weight: TensorProto) -> object:
         """Returns a zero point's first non-zero element, or None.

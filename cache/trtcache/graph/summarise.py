@@ -9,7 +9,7 @@ from trtcache.graph.checks import check_domains, check_interface, check_referenc
 from trtcache.graph.digest import digest_model
 from trtcache.graph.inputs import input_specs
 from trtcache.graph.locations import files_beside
-from trtcache.graph.model import Model
+from trtcache.graph.model import Model, function_id
 from trtcache.graph.number_types import number_types
 from trtcache.graph.quantization import check_quantization
 from trtcache.graph.sizes import check_sizes
@@ -36,14 +36,28 @@ def summarise(model: Model, external_data: Mapping[str, Path], *, lenient: bool 
     with suppress(*((InvalidModelError, UnsupportedOperatorError) if lenient else ())):
         warnings = check_interface(model)
         check_domains(model)
+    quantization = check_quantization(model, weights, lenient=lenient)
     return ModelSummary(
         graph_hash=digests.graph_hash,
         tensor_names=digests.tensor_names,
         node_names=digests.node_names,
         structure=digests.structure,
         inputs=input_specs(model),
-        has_int8_qdq=check_quantization(model, weights, lenient=lenient),
+        has_int8_qdq=quantization.has_int8,
         external_files=model.match_files(external_data),
         warnings=tuple(warnings),
         number_types=number_types(model),
+        has_layers_in_branches=_has_layers_in_branches(model),
+        has_negative_int4_scales=quantization.has_negative_int4_scales,
+    )
+
+
+def _has_layers_in_branches(model: Model) -> bool:
+    """Whether an If branch may hold a layer with weights. A call of a function counts, because the function may."""
+    nodes = (node for body in model.bodies for graph in body.graph.walk() for node in graph.nodes)
+    branches = (it for node in nodes if node.proto.op_type == "If" for each in node.subgraphs.values() for it in each)
+    return any(
+        node.proto.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") or function_id(node.proto) in model.functions
+        for branch in branches
+        for node in branch.nodes
     )

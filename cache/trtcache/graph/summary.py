@@ -58,6 +58,9 @@ class ModelSummary:
     warnings: tuple[str, ...]
     structure: str | None = None  # the graph hash without the weights' values
     number_types: tuple[str, ...] | None = None  # names from precisions.py; None if an older trtcache made the summary
+    # These two decide which version of a step is in the key. They are None if an older trtcache made the summary.
+    has_layers_in_branches: bool | None = None
+    has_negative_int4_scales: bool | None = None
 
 
 @dataclass(frozen=True)

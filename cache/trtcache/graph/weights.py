@@ -104,6 +104,12 @@ class Weights:
 
     def first_not_zero(self, tensor: TensorProto) -> np.generic | None:
         """Returns a tensor's first non-zero element, or None. It reads in slices to limit memory use."""
+        return next((cast(np.generic, it[it != 0][0]) for it in self._slices(tensor) if it.any()), None)
+
+    def has_negative(self, tensor: TensorProto) -> bool:
+        return any((values < 0).any() for values in self._slices(tensor))
+
+    def _slices(self, tensor: TensorProto) -> Iterator[np.ndarray]:
         byte_size(tensor)
         left, bits = math.prod(tensor.dims), BITS[tensor.data_type]
         if not left:
@@ -113,9 +119,7 @@ class Weights:
                 data = bytes(piece[start : start + _SLICE_BYTES])
                 values = _array(tensor, [min(left, len(data) * 8 // bits)], data)
                 left -= values.size
-                if values.any():
-                    return cast(np.generic, values[values != 0][0])
-        return None
+                yield values
 
     def _pieces(self, tensor: TensorProto, purpose: str) -> Iterable[bytes | memoryview]:
         """Returns a tensor's raw bytes as one or more chunks. Reads are counted by `purpose` for the overlap limit."""

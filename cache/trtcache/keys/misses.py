@@ -7,6 +7,7 @@ from trtcache.errors import listed
 from trtcache.explain import Difference, Miss
 from trtcache.keys.specs import BuildSpec, DataSpec
 from trtcache.options import DEFAULT_MIN_NODES, AccuracyOptions
+from trtcache.precisions import PRECISIONS
 
 _DATA_MEMBERS = ("batch_size", "preprocess")
 _GPU_MEMBERS = ("gpu", "sm_count")
@@ -24,6 +25,8 @@ def differences(old: BuildSpec, new: BuildSpec) -> list[Difference]:
     before, after = dict(_facts(old)), dict(_facts(new))
     # If the precisions differ, an option that applies to only one of them is not listed as a second difference.
     names = before.keys() & after.keys() if old.precision != new.precision else before.keys() | after.keys()
+    if old.precision != new.precision or old.graph_hash != new.graph_hash or bool(old.feeds()) != bool(new.feeds()):
+        names -= {"trtcache"}  # The versions depend on these too, so they may differ without an upgrade.
     for name in (name for name in before | after if name in names and before.get(name) != after.get(name)):
         was, now = map(_kept_nodes, (old, new)) if name == "keep_float" else (before.get(name), after.get(name))
         found.append(Difference(what=name, was=was, now=now))
@@ -49,7 +52,7 @@ def explain_miss(spec: BuildSpec, others: Iterable[BuildSpec]) -> Miss:
 def _distance(spec: BuildSpec, other: BuildSpec, found: list[Difference]) -> float:
     """Weigh the differences. A change of precision also counts each option that applies to only one precision."""
     unshared = dict(_facts(spec)).keys() ^ dict(_facts(other)).keys() if spec.precision != other.precision else ()
-    return len(unshared) + sum({"graph": 100, "weights": 1.5}.get(it.what, 1) for it in found)
+    return len(unshared) + sum({"graph": 100, "weights": 1.5, "trtcache": 0.5}.get(it.what, 1) for it in found)
 
 
 def _kept_nodes(spec: BuildSpec) -> list[str]:
@@ -84,6 +87,11 @@ def _precision_facts(spec: BuildSpec) -> Iterator[tuple[str, Any]]:
         yield "remainder", lowering.remainder
         yield "keep_float", parts["lowering"].get("keep_float", [])
         yield "trtcache", [parts["lowering"]["version"], parts.get("calibration", {}).get("version", 1)]
+        yield "reference_model", parts["lowering"].get("reference_model")
+        if PRECISIONS[lowering.precision].is_quantized:
+            yield "quantization.smoothing", parts["lowering"].get("smoothing", True)
+        if "block_size" in parts["lowering"]:
+            yield "quantization.block_size", lowering.block_size
     if table := parts.get("calibration"):
         yield "calibration.method", table["method"]
         yield "calibration.percentile", table.get("percentile")

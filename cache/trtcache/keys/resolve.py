@@ -33,6 +33,9 @@ from trtcache.target import AvailableTarget, Choice, choose
 # Raise a version when its step gives a different result for the same input. It is only in keys that use the step.
 CALIBRATION_VERSION = 1
 LOWERING_VERSION = 1
+# Version 2 of these steps counts only for the requests whose result it changed, so that all others keep their keys.
+CALIBRATION_VERSION_WITH_BRANCHES = 2
+LOWERING_VERSION_WITH_FITTING = 2
 FOLDING_VERSION = 1
 PARTITION_VERSION = 1
 ANALYSIS_VERSION = 2
@@ -83,11 +86,11 @@ def resolve_build(
 
     precision = "int8" if model.has_int8_qdq else request.options.precision
     calibration = None
-    if PRECISIONS[precision].needs_calibration:
+    if model.has_int8_qdq or (PRECISIONS[precision].needs_calibration and not _came_quantized(request, model)):
         calibration = _calibration_spec(request, model, selection, plugins, lambda: choice, precision)
     if lowering := _lowering_spec(request, model, selection, plugins):
         options["precision"] = lowering.precision
-        parts["lowering"] = _lowering_parts(lowering, selection)
+        parts["lowering"] = _lowering_parts(lowering, request, model, selection)
         if calibration and PRECISIONS[lowering.precision].needs_calibration:
             # Tensor names are in the table's key, but they do not change the engine.
             names = ("graph_hash", "tensor_names")
@@ -202,15 +205,24 @@ def _effective_builder_options(request: BuildRequest, model: ModelSummary, choic
     return builder.model_copy(update=effective)
 
 
-def _lowered_precision(request: BuildRequest, model: ModelSummary) -> str | None:
-    """The precision that trtcache must convert the model to, if any.
+def _lowered_precision(request: BuildRequest, model: ModelSummary, remainder: str) -> str:
+    """The precision that trtcache must convert the model to. `fp32` means no conversion."""
+    if _came_quantized(request, model):
+        return remainder
+    return str(request.options.precision)
 
-    A model with INT8 Q/DQ nodes is not quantized again.
-    """
-    options = request.options
-    if PRECISIONS[options.precision].is_quantized and model.has_int8_qdq:
-        return None if options.remainder == "fp32" else options.remainder
-    return None if options.precision == "fp32" else options.precision
+
+def _came_quantized(request: BuildRequest, model: ModelSummary) -> bool:
+    """Whether the request asks for a quantized precision that the model already has."""
+    precision = request.options.precision
+    if not PRECISIONS[precision].is_quantized:
+        return False
+    if model.has_int8_qdq and precision != "int8" and precision not in (model.number_types or ()):
+        raise InvalidOptionsError(
+            f"This model already has INT8 Q/DQ nodes, so it cannot be quantized to {precision.upper()}. Send the float "
+            "model, or use precision int8."
+        )
+    return model.has_int8_qdq or precision in (model.number_types or ())
 
 
 def _calibration_spec(
@@ -236,6 +248,7 @@ def _calibration_spec(
             native, recipe["calibrator"] = feed, chosen.only_source().own().model_dump()
             recipe |= {"plugins": plugins.engine} if plugins.engine else {}
         else:
+            graph = _calibrated_graph(request, model, plugins)
             statistics = _statistics_spec(feed, graph)
         if options.method == "percentile" and options.percentile != CalibrationOptions().percentile:
             recipe["percentile"] = options.percentile
@@ -270,30 +283,58 @@ def _named_graph(request: BuildRequest, model: ModelSummary, plugins: PluginDige
     return parts
 
 
+def _calibrated_graph(request: BuildRequest, model: ModelSummary, plugins: PluginDigests) -> dict[str, Any]:
+    """As `_named_graph`, for statistics that trtcache collects itself. These include the tensors in If branches."""
+    version = CALIBRATION_VERSION_WITH_BRANCHES if model.has_layers_in_branches else CALIBRATION_VERSION
+    return _named_graph(request, model, plugins) | {"version": version}
+
+
 def _lowering_spec(
     request: BuildRequest, model: ModelSummary, selection: Selection, plugins: PluginDigests
 ) -> LoweringSpec | None:
-    if (precision := _lowered_precision(request, model)) is None:
-        return None
-    remainder = request.options.remainder if PRECISIONS[precision].is_quantized else "fp32"
+    options = request.options
     calibration, validation = (
         _data_spec("calibration_data", request, model),
         _data_spec("validation_data", request, model),
     )
     seen = calibration or validation
-    needs_ranges = PRECISIONS[precision].can_overflow or PRECISIONS[remainder].can_overflow
+    remainder = options.resolved_remainder(has_data=seen is not None)
+    row = PRECISIONS[_lowered_precision(request, model, remainder)]
+    has_reference = bool(request.reference_model and seen)
+    if has_reference and options.partition:
+        raise InvalidOptionsError(
+            "A partitioned model cannot be checked against reference_model. Leave one of them out."
+        )
+    if row.name == "fp32" and not has_reference:
+        return None
+    remainder = remainder if row.is_quantized else "fp32"
+    needs_ranges = row.can_overflow or PRECISIONS[remainder].can_overflow
+    fit = seen if row.is_quantized else None
     return LoweringSpec(
-        precision=precision,
+        precision=row.name,
         remainder=remainder,
-        ranges=_statistics_spec(seen, _named_graph(request, model, plugins)) if seen and needs_ranges else None,
+        ranges=_statistics_spec(seen, _calibrated_graph(request, model, plugins)) if seen and needs_ranges else None,
         check=validation or calibration,
-        limits=request.options.accuracy,
+        limits=options.accuracy,
+        fit=fit,
+        smoothing=options.quantization.smoothing and fit is not None and selection.table is None,
+        block_size=options.quantization.block_size,
+        has_reference=has_reference,
         keep_float=list(selection.keep_float_names),
     )
 
 
-def _lowering_parts(lowering: LoweringSpec, selection: Selection) -> dict[str, Any]:
-    parts: dict[str, Any] = {"version": LOWERING_VERSION}
+def _lowering_version(lowering: LoweringSpec, model: ModelSummary) -> int:
+    quantizes = PRECISIONS[lowering.precision].is_quantized
+    casts_scales = model.has_negative_int4_scales and "fp16" in (lowering.precision, lowering.remainder)
+    has_changed = lowering.check or casts_scales or (quantizes and model.has_layers_in_branches)
+    return LOWERING_VERSION_WITH_FITTING if has_changed else LOWERING_VERSION
+
+
+def _lowering_parts(
+    lowering: LoweringSpec, request: BuildRequest, model: ModelSummary, selection: Selection
+) -> dict[str, Any]:
+    parts: dict[str, Any] = {"version": _lowering_version(lowering, model)}
     if lowering.remainder != "fp32":
         parts["remainder"] = lowering.remainder
     if selection.keep_float:
@@ -302,6 +343,15 @@ def _lowering_parts(lowering: LoweringSpec, selection: Selection) -> dict[str, A
         parts["ranges"] = lowering.ranges.feed.key_parts()
     if lowering.check:
         parts["accuracy"] = lowering.check.key_parts() | lowering.limits.model_dump(exclude_defaults=True)
+    if lowering.fit:
+        parts["fit"] = lowering.fit.key_parts()
+        if not lowering.smoothing and selection.table is None:
+            parts["smoothing"] = False
+    if PRECISIONS[lowering.precision].is_weights_only:
+        parts["block_size"] = lowering.block_size
+    if lowering.has_reference:
+        # Only the worker knows which of the files belong to the reference.
+        parts["reference_model"] = {"model": request.reference_model, "external_data": request.external_data}
     return parts
 
 

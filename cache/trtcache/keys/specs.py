@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from trtcache.options import AccuracyOptions, BuilderOptions, Profile
+from trtcache.options import AccuracyOptions, BuilderOptions, Profile, QuantizationOptions
 from trtcache.precisions import RequestedPrecision
 from trtcache.preprocess import Preprocess
 from trtcache.target import Target
@@ -59,6 +59,10 @@ class LoweringSpec(BaseModel):
     ranges: StatisticsSpec | None  # the statistics that show which tensors would overflow in a cast
     check: DataSpec | None
     limits: AccuracyOptions
+    fit: DataSpec | None = None  # the data to which smoothing and the rounding of weights are fitted
+    smoothing: bool = False
+    block_size: int = QuantizationOptions().block_size
+    has_reference: bool = False  # whether the check compares with the request's reference_model
     keep_float: list[str] = []  # Node names, for messages. The key holds the nodes' positions instead.
 
 
@@ -94,5 +98,9 @@ class BuildSpec(BaseModel):
         """The data sets that the job reads."""
         runs = [self.calibration and self.calibration.statistics, self.lowering and self.lowering.ranges]
         feeds = [*(run.feed for run in runs if run), self.lowering and self.lowering.check]
-        feeds += [self.calibration.native if self.calibration else None, self.check]
+        feeds += [
+            self.lowering and self.lowering.fit,
+            self.calibration.native if self.calibration else None,
+            self.check,
+        ]
         return list({feed.role: feed for feed in feeds if feed}.values())

@@ -52,10 +52,7 @@ class StoredSource(BaseModel):
     @classmethod
     def of(cls, request: BuildRequest, names: Mapping[str, str]) -> Self:
         request = request.model_copy(update={"options": request.options.model_copy(update={"labels": {}})})
-        members, whole = (request.model_dump(mode="json", exclude_defaults=it) for it in (True, False))
-        # Some defaults depend on the precision, so the short form does not always mean the same request.
-        is_same = BuildRequest.model_validate(members).model_dump(mode="json") == whole
-        return cls(request=members if is_same else whole, names=dict(names))
+        return cls(request=request.as_sent(), names=dict(names))
 
     @property
     def digests(self) -> list[str]:

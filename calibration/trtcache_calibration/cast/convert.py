@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from trtcache.errors import InvalidModelError, InvalidOptionsError
+from trtcache.precisions import PRECISIONS
 from trtcache_calibration.cast.extremes import SMALLEST_FLOAT16
 from trtcache_calibration.cast.placement import place_nodes
 from trtcache_calibration.graph import operators
@@ -20,7 +20,7 @@ from trtcache_calibration.graph.opsets import with_opset
 from trtcache_calibration.graph.tensor_types import Types
 from trtcache_calibration.graph.weights import convert, pieces
 
-_DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+_DTYPES = {name: ir.DataType(PRECISIONS[name].onnx_type) for name in ("fp16", "bf16")}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Cast:
 
 def cast(
     model: ir.Model,
-    precision: Literal["fp16", "bf16"],
+    precision: str,
     *,
     ranges: Mapping[str, float] | None,
     keep_float: Collection[str],
@@ -124,7 +124,7 @@ class _Rewriter:
         if any(operator(use.node) in operators.QUANTIZERS and use.idx == 1 for use in value.uses()):
             # The scale of a nearly dead channel would round to 0, which TensorRT refuses.
             scales = np.concatenate(list(pieces(tensor, self._weights_dir))).reshape(tensor.shape.numpy())
-            tensor = ir.tensor(np.asarray(np.maximum(scales, SMALLEST_FLOAT16)))
+            tensor = ir.tensor(np.asarray(np.copysign(np.maximum(np.abs(scales), SMALLEST_FLOAT16), scales + 0.0)))
         name = self._editor.unique(f"{value.name}_{self._dtype.short_name()}")
         return self._editor.add_constant(convert(tensor, self._dtype, name, self._weights_dir, self._scratch), value)
 

@@ -109,6 +109,8 @@ def _scale_fits(node: ir.Node, types: Types, extremes: Mapping[ir.Value, Extreme
         return False
     is_stored = ir.convenience.get_const_tensor(scale) is not None  # Stored scales that would round to 0 are raised.
     least, greatest = extremes[scale].least, extremes[scale].greatest
+    if dtype == ir.DataType.INT4 and least < 0:  # ONNX Runtime's quantizer uses the sign to reach the level -8.
+        least, greatest = extremes[scale].smallest, extremes[scale].largest
     return (
         least >= (0 if is_stored else SMALLEST_FLOAT16)
         and greatest >= SMALLEST_PRECISE_FLOAT16

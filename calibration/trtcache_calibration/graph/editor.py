@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+_CONSTANT_SOURCES = {"Cast", "Constant", "Identity", "Reshape", "Transpose"}
 _FREE_INITIALIZERS_IR_VERSION = 4  # In older versions, every initializer must also be a graph input.
 
 
@@ -56,8 +57,11 @@ class Editor:
         graph, producer = _graph_of(constant), constant.producer()
         if producer is None:
             del graph.initializers[constant.name or ""]
-        elif producer.op_type == "Constant" and not producer.domain:
-            graph.remove(producer)
+        elif producer.op_type in _CONSTANT_SOURCES and not producer.domain:
+            operands = list(filter(None, producer.inputs))
+            graph.remove(producer, safe=True)
+            for operand in dict.fromkeys(operands):
+                self.drop_if_unused(operand)
 
 
 def _graph_of(value: ir.Value) -> ir.Graph:

@@ -10,11 +10,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from trtcache.graph.skeleton import INLINE_BYTES
 from trtcache_calibration.graph.constants import read_constant
 from trtcache_calibration.graph.facts import PLAIN_TYPES, Fact, Facts
 from trtcache_calibration.graph.inference import SELECTORS, Inference
 from trtcache_calibration.graph.single_nodes import SingleNodes, anonymous, is_computable
+from trtcache_calibration.graph.weights import WeightFile
 
 # These limits are numbers of elements.
 MAX_NEW_TENSOR = 1 << 18  # For a result that is larger than its operands.
@@ -47,8 +47,7 @@ def fold_constants(model: ir.Model, weights_dir: Path, scratch: Path) -> ir.Mode
 class _ConstantFolder:
     def __init__(self, nodes: SingleNodes, weights_dir: Path, scratch: Path) -> None:
         self._nodes = nodes
-        self._weights_dir = weights_dir
-        self._file = scratch / "folded.data"
+        self._file = WeightFile(scratch / "folded.data", weights_dir)
         self._growth = 0
 
     def fold(self, model: ir.Model, facts: Facts) -> bool:
@@ -91,22 +90,8 @@ class _ConstantFolder:
         graph = node.graph
         assert graph is not None
         for value, array in zip(values, arrays, strict=True):
-            tensor = self._tensor(array, value.name or "")
+            tensor = self._file.add(array, value.name or "")
             constant = ir.Value(name=value.name, const_value=tensor)
             value.replace_all_uses_with(constant)
             graph.register_initializer(constant)
         graph.remove(node, safe=True)
-
-    def _tensor(self, array: NDArray[Any], name: str) -> ir.TensorProtocol:
-        if array.nbytes <= INLINE_BYTES:
-            return ir.Tensor(array, name=name)
-        self._file.parent.mkdir(parents=True, exist_ok=True)
-        with self._file.open("ab") as file:
-            file.write(bytes(-file.tell() % 64))
-            offset = file.tell()
-            array.tofile(file)
-        location = self._file.resolve().relative_to(self._weights_dir.resolve()).as_posix()
-        dtype, shape = ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)
-        return ir.ExternalTensor(
-            location, offset, array.nbytes, dtype, shape=shape, name=name, base_dir=self._weights_dir
-        )

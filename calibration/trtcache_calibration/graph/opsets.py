@@ -38,7 +38,7 @@ def _convert(proto: onnx.ModelProto, current: int, target: int) -> onnx.ModelPro
         converted = onnx.version_converter.convert_version(proto, target)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise InvalidModelError(
-            f"INT8 needs opset {target}, and the model cannot be converted from opset {current}. "
+            f"This precision needs opset {target}, and the model cannot be converted from opset {current}. "
             f"Export it with opset {target} or newer, or use fp32. The converter says: {error}"
         ) from error
     del converted.graph.output[output_count:]

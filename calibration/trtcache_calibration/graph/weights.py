@@ -1,4 +1,4 @@
-"""Reads and converts weights a piece at a time, so that memory does not grow with the model."""
+"""Reads, converts and writes weights through files, so that memory does not grow with the model."""
 
 import hashlib
 import uuid
@@ -10,6 +10,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from trtcache.graph.skeleton import INLINE_BYTES
+
+_ALIGNMENT = 64
 _PIECE = 1 << 18  # elements
 _LARGEST_INLINE = 1 << 14  # elements
 
@@ -58,3 +61,41 @@ def _identity(tensor: ir.TensorProtocol, weights_dir: Path) -> str:
         for piece in pieces(tensor, weights_dir):
             digest.update(piece.tobytes())
     return digest.hexdigest()[:32]
+
+
+class WeightFile:
+    """A scratch file to which new tensors are appended, so that they take no memory."""
+
+    def __init__(self, path: Path, weights_dir: Path) -> None:
+        """`path` must lie inside `weights_dir`."""
+        self._path = path
+        self._weights_dir = weights_dir
+
+    def add(self, array: NDArray[Any], name: str = "") -> ir.TensorProtocol:
+        tensor = ir.Tensor(array, name=name)
+        if tensor.nbytes <= INLINE_BYTES:
+            return tensor
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("ab") as file:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offset = file.tell()
+            file.write(tensor.tobytes())
+        location = self._path.resolve().relative_to(self._weights_dir.resolve()).as_posix()
+        return ir.ExternalTensor(
+            location, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name, base_dir=self._weights_dir
+        )
+
+
+def renamed(tensor: ir.TensorProtocol, name: str) -> ir.TensorProtocol:
+    """Return a tensor with the same data, without copying the data."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        return ir.Tensor(tensor.numpy(), name=name)
+    return ir.ExternalTensor(
+        tensor.location,
+        tensor.offset,
+        tensor.length,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=name,
+        base_dir=tensor.base_dir,
+    )

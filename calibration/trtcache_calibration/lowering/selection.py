@@ -12,6 +12,7 @@ from blake3 import blake3
 
 from trtcache.errors import InvalidCalibrationError, InvalidOptionsError, listed
 from trtcache.graph.summary import TableMatch
+from trtcache_calibration.graph.branches import branch_activations
 from trtcache_calibration.graph.constants import find_constants
 from trtcache_calibration.quantize.layers import CONVOLUTIONS, WEIGHTED_OPERATORS
 from trtcache_calibration.tables.text import check_magnitude, table_name
@@ -45,6 +46,9 @@ def match_table(model: ir.Model, table: Mapping[str, float]) -> MatchedTable:
     constants = find_constants(model)
     values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
     activations = [value.name for value in values if value.name and value not in constants]
+    in_branches = [value.name or "" for value in branch_activations(model)]
+    if any(table_name(name) in table for name in in_branches):  # Other tables keep the digest that they have had.
+        activations += in_branches
     found = {name: table[table_name(name)] for name in activations if table_name(name) in table}
     in_use = _layer_inputs(model, constants)
     _check_belongs(found, in_use, table, {value.name for value in model.graph.inputs})

@@ -1,8 +1,8 @@
-"""Ranks layers by how much lowering each one alone changes the model's outputs.
+"""Ranks layers by how much the model's outputs change when only that layer is in lower precision.
 
-A layer's own error says little about that, so each trial runs to the outputs. Trials are kept cheap in three ways:
-they take a few samples, they start from the original's activations just before the layer, and neighbours are tried
-as a group, which is taken apart only if it does harm.
+A layer's own error says little about its effect, so each trial runs the model to its outputs. Three things keep trials
+cheap. They use a few samples. They start from the original's activations just before the layer. And neighbouring
+layers are tried as a group, which is split only if it does harm.
 """
 
 import heapq
@@ -17,11 +17,13 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtcache_calibration.accuracy.comparison import Comparison
 from trtcache_calibration.accuracy.evaluation import row_count
+from trtcache_calibration.accuracy.matching import find_unordered
 from trtcache_calibration.graph.constants import find_constants
 from trtcache_calibration.graph.runtime import Session, Tensors
 from trtcache_calibration.lowering.variants import Variants
 
-_LARGEST_GROUP_TRIED_SINGLY = 8  # a larger one is cut into smaller groups first
+_LARGEST_GROUP_TRIED_SINGLY = 8  # A larger group is first split into smaller groups.
+_MOST_TRIALS = 150  # After this many, the layers of a group are taken to be equally harmful.
 
 
 @dataclass(order=True)
@@ -29,11 +31,11 @@ class _Group:
     negated_loss: float  # heapq pops the least
     start: int
     layers: Sequence[str] = field(compare=False)
-    entry: list[str] = field(compare=False)  # the activations from which its trials start
+    entry: list[str] = field(compare=False)  # The activations from which the group's trials start.
 
 
 class Ranking:
-    """Finds each place in the ranking only when it is asked for. `on_trial` is called after every trial."""
+    """Runs only the trials that are needed to answer each call. `on_trial` is called after every trial."""
 
     def __init__(
         self,
@@ -48,6 +50,8 @@ class Ranking:
         self._weights_dir = weights_dir
         self._on_trial = on_trial
         self._feeds = feeds
+        self._unordered = find_unordered(model)
+        self._trials = 0
         groups = _split(variants.layers, math.isqrt(len(variants.layers) - 1) + 1)
         entries = _entries(model, [layers[0] for _, layers in groups])
         last = _last_computed(model, variants.layers[-1])
@@ -71,7 +75,7 @@ class Ranking:
         return [group.layers[0] for group in self._ranked[:count]]
 
     def loss_without(self, count: int) -> float:
-        """The losses of all but the worst `count` layers, added up."""
+        """Return the sum of the losses of all layers but the worst `count`."""
         self.worst(count)
         return -sum(group.negated_loss for group in [*self._ranked[count:], *self._open])
 
@@ -81,6 +85,10 @@ class Ranking:
         if size == 1:
             self._ranked.append(group)
             return
+        if self._trials >= _MOST_TRIALS:
+            for offset, layers in _split(group.layers, 1):
+                heapq.heappush(self._open, _Group(group.negated_loss / size, group.start + offset, layers, group.entry))
+            return
         for offset, layers in _split(group.layers, 1 if size <= _LARGEST_GROUP_TRIED_SINGLY else math.isqrt(size)):
             heapq.heappush(self._open, self._try(group.start + offset, layers, group.entry))
 
@@ -88,10 +96,11 @@ class Ranking:
         model = self._variants.only(layers)
         given = _start_from(model, {name: self._originals[0][name] for name in entry}, self._watched)
         session = Session(model, self._weights_dir, optimize="constants")
-        comparison = Comparison(self._watched)
+        comparison = Comparison(self._watched, self._unordered)
         for feed, original in zip(self._feeds, self._originals, strict=True):
             found = session.run(self._watched, {**feed, **{name: original[name] for name in given}}, "a trial sample")
             comparison.add(original, found, row_count(feed), row_count(feed))
+        self._trials += 1
         self._on_trial()
         return _Group(-comparison.loss, start, layers, entry)
 
@@ -105,7 +114,7 @@ def _with_inner_nodes(node: ir.Node) -> Iterable[ir.Node]:
 
 
 def _positions(model: ir.Model) -> dict[str | None, int]:
-    """By node name, the index in the main graph of the node, or of the one whose subgraph holds it."""
+    """Return each node's index in the main graph, by name. A node in a subgraph has the index of its outer node."""
     return {inner.name: index for index, node in enumerate(model.graph) for inner in _with_inner_nodes(node)}
 
 
@@ -114,7 +123,7 @@ def _last_computed(model: ir.Model, layer: str) -> str:
 
 
 def _entries(model: ir.Model, first_layers: list[str]) -> list[list[str]]:
-    """For each layer, the activations that are computed before it and still read from there on."""
+    """For each layer, return the activations that are computed before the layer and read at or after it."""
     constants, positions = find_constants(model), _positions(model)
     spans = [
         (value.name, index, max(positions.get(use.node.name, 0) for use in value.uses()))
@@ -127,7 +136,7 @@ def _entries(model: ir.Model, first_layers: list[str]) -> list[list[str]]:
 
 
 def _start_from(model: ir.Model, activations: Tensors, outputs: Sequence[str]) -> list[str]:
-    """Makes inputs of the activations and drops the nodes that led to them. Returns the names of the new inputs."""
+    """Turn the activations into graph inputs, drop the nodes that computed them, and return the inputs' names."""
     graph = model.graph
     values = {value.name: value for node in graph for value in node.outputs}
     kept_outputs = {value.name: value for value in graph.outputs}

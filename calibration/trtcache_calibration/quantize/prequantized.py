@@ -1,4 +1,4 @@
-"""Reads the scales out of a model that already has INT8 Q/DQ nodes."""
+"""Reads the scales and counts the quantized layers of a model that already has Q/DQ nodes."""
 
 import onnx_ir as ir
 
@@ -7,7 +7,7 @@ from trtcache_calibration.quantize.layers import has_weights
 
 
 def read_scales(model: ir.Model) -> dict[str, float]:
-    """The per-tensor scale of each INT8 activation, in subgraphs too. Of several for one tensor, the largest."""
+    """Return the per-tensor scale of each INT8 activation, in subgraphs too. Of several scales, the largest counts."""
     constants = find_constants(model)
     scales: dict[str, float] = {}
     for node in model.graph.all_nodes():
@@ -21,21 +21,31 @@ def read_scales(model: ir.Model) -> dict[str, float]:
 
 
 def count_layers(model: ir.Model) -> tuple[int, int]:
-    """How many layers have weights, and how many of those have both their input and their weights dequantized."""
+    """Count the layers with weights, and those among them that are quantized."""
     constants = find_constants(model)
     layers = [node for node in model.graph.all_nodes() if has_weights(node, constants)]
-    return len(layers), sum(all(_is_dequantized(value) for value in node.inputs[:2]) for node in layers)
+    return len(layers), sum(map(_is_quantized, layers))
 
 
-def _is_dequantized(value: ir.Value | None) -> bool:
+def is_quantized(model: ir.Model) -> bool:
+    return any(node.op_type.endswith("DequantizeLinear") for node in model.graph.all_nodes())
+
+
+def _is_quantized(layer: ir.Node) -> bool:
+    """Both operands must be quantized, unless the weights are quantized in blocks, as in INT4."""
+    sources = [_dequantizer(value) for value in layer.inputs[:2]]
+    return None not in sources or any(it is not None and it.attributes.get_int("block_size") for it in sources)
+
+
+def _dequantizer(value: ir.Value | None) -> ir.Node | None:
     node = None if value is None else value.producer()
     if node is not None and node.op_type in {"Identity", "Reshape", "Transpose"}:
-        return _is_dequantized(node.inputs[0])
-    return node is not None and node.op_type == "DequantizeLinear"
+        return _dequantizer(node.inputs[0])
+    return node if node is not None and node.op_type == "DequantizeLinear" else None
 
 
 def _int8_operand(node: ir.Node) -> ir.Value | None:
-    """The tensor that a node quantizes to INT8, or the INT8 input of the model that it dequantizes."""
+    """Return the tensor that a node quantizes to INT8, or the INT8 graph input that it dequantizes."""
     if len(node.inputs) < 2 or (operand := node.inputs[0]) is None:
         return None
     if node.op_type == "QuantizeLinear" and _quantizes_to_int8(node):

@@ -25,6 +25,7 @@ BUILD_BODY = {
                     "calibration_data": _FILE | {"description": "A .npy, a .npz, or a zip of those or of images."},
                     "validation_data": _FILE | {"description": "The same. Accuracy is checked on it."},
                     "calibration_table": _FILE | {"description": "From TensorRT or ONNX Runtime."},
+                    "reference_model": _FILE | {"description": "The float model that a quantized model came from."},
                     "options": {"type": "string", "description": "Options, as JSON.", "examples": ["{}"]},
                 },
             }

@@ -18,7 +18,7 @@ from trtcache_service.build.model.load import check_strictly
 from trtcache_service.build.model.saved_model import save_model
 from trtcache_service.build.process.memory import prepare_heap
 from trtcache_service.build.steps.context import BuildContext
-from trtcache_service.build.steps.engine_info import Structure, engine_info, inspected, logged
+from trtcache_service.build.steps.engine_info import Structure, engine_info, inspected, logged, unused_type_warnings
 from trtcache_service.build.steps.gpu_check import GpuCheck
 from trtcache_service.build.steps.partitioning import cut_into_parts, make_analysis
 from trtcache_service.build.steps.precision import AS_QUANTIZED, PrecisionSteps
@@ -112,12 +112,13 @@ def _make_engine(
     else:
         structure, on_gpu, gpu_warnings = logged(spec, engine), None, _not_loaded(backend)
     needed_plugins = plugins.needed_by(loaded.model, embedded=bool(embedded)) if spec.plugins else []
+    warnings = [*lowered.warnings, *unused_type_warnings(spec, structure)] if lowered else []
     return EngineResult(
         engine=engine.digest,
         info=engine_info(spec, structure, engine.memory, on_gpu, needed_plugins),
         calibration=calibration,
         accuracy=accuracy,
-        warnings=(lowered.warnings if lowered else []) + engine.warnings + structure.warnings + gpu_warnings,
+        warnings=warnings + engine.warnings + structure.warnings + gpu_warnings,
         seconds=round(time.monotonic() - started, 3),
     )
 

@@ -5,10 +5,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from trtcache.errors import InvalidCalibrationError, TooLargeError, UnavailableError
+from trtcache.errors import BlobMissingError, InvalidCalibrationError, TooLargeError, UnavailableError
 from trtcache.keys.specs import SCALES_SUPPLIED, BuildSpec
-from trtcache.options import CalibrationOptions
-from trtcache.request import BuildRequest
+from trtcache.options import CalibrationOptions, QuantizationOptions
+from trtcache.precisions import PRECISIONS
+from trtcache.request import OPTIONAL_PARTS, BuildRequest
 from trtcache.store.job import Job
 from trtcache.store.manifests import EngineManifest, StoredSource
 from trtcache.store.operations.uploads import Upload
@@ -37,10 +38,13 @@ class Intake:
         self._read = partial(reader.read, request, self._uploads, blocking=blocking)
         with self._naming_evicted_blobs():
             self.summary, self.selection = store.summaries.get(request) or self._read()
+        if request.options.precision != "fp32":  # The key of such a request depends on the summary's newest members.
+            with suppress(BlobMissingError):  # Without its model, the request can still hit the older engine.
+                self.read_in_full()
 
     def read_in_full(self) -> None:
         """Read the model again if an older trtcache made its summary, which then lacks what a new spec needs."""
-        if self.summary.number_types is None:
+        if self.summary.has_layers_in_branches is None:
             with self._naming_evicted_blobs():
                 self.summary, self.selection = self._read()
 
@@ -96,16 +100,23 @@ class Intake:
         notes = [
             f"The external data {name!r} was not used: no live weight of the model lies in it."
             for name in sorted(request.external_data.keys() - self.summary.external_files.values())
+            if not request.reference_model
         ]
         used: set[str] = {feed.role for feed in spec.feeds()}
         if spec.calibration and spec.calibration.method == SCALES_SUPPLIED:
             used.add("calibration_table")
-        parts = ("calibration_data", "validation_data", "calibration_table")
-        unused = [part for part in parts if getattr(request, part) and part not in used]
+        if request.reference_model and spec.target:
+            used.add("reference_model")
+            if not (spec.lowering and spec.lowering.has_reference):
+                notes.append("reference_model was not used: there is no validation_data to compare the models on.")
+        unused = [part for part in OPTIONAL_PARTS if getattr(request, part) and part not in used]
         if request.options.keep_float and not spec.lowering:
             unused.append("keep_float")
-        if request.options.remainder != "fp32" and request.options.precision != "int8":
+        row = PRECISIONS[request.options.precision]
+        if request.options.remainder == "fp16" and not row.is_quantized:
             unused.append("remainder")
+        if request.options.quantization.block_size != QuantizationOptions().block_size and not row.is_weights_only:
+            unused.append("quantization.block_size")
         if request.options.embed_plugins and not spec.plugins:
             notes.append("embed_plugins was not used: no plugins are named.")
         calibration = request.options.calibration

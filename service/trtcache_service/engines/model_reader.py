@@ -67,7 +67,7 @@ class ModelReader:
     def _read_once(self, request: BuildRequest, uploads: Mapping[str, Upload]) -> ReadModel:
         store = self._store
         with store.summaries.one_reader(request):
-            if (known := store.summaries.get(request)) and known[0].number_types is not None:
+            if (known := store.summaries.get(request)) and known[0].has_layers_in_branches is not None:
                 return known
             digests = list(filter(None, [request.model, *request.external_data.values(), request.selectors()[0]]))
             # A damaged blob would tie its digest to the wrong graph for good.

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from trtcache.errors import InvalidOptionsError, NotFoundError, TooLargeError, listed
-from trtcache.options import Options, Precision, TargetOptions
+from trtcache.options import Options, Precision, QuantizationOptions, TargetOptions
 from trtcache.precisions import PRECISIONS
 from trtcache.request import validate
 from trtcache.section import Section
@@ -46,6 +46,7 @@ class _Model(Section):
     calibration_data: _Path | None = None
     validation_data: _Path | None = None
     calibration_table: _Path | None = None
+    reference_model: _Path | None = None
     options: dict[str, Any] = Field({})
 
 
@@ -150,11 +151,15 @@ def _entries(
             "calibration_data": model.calibration_data if precision != "fp32" else None,
             "validation_data": model.validation_data,
             "calibration_table": model.calibration_table if PRECISIONS[precision].needs_calibration else None,
+            "reference_model": model.reference_model,
         }
         changes: dict[str, Any] = {
             "precision": precision,
-            "remainder": options.remainder if PRECISIONS[precision].is_quantized else "fp32",
+            "remainder": options.remainder_for(precision) if PRECISIONS[precision].is_quantized else "fp32",
             "accuracy": options.accuracy.for_precision(precision),
+            "quantization": options.quantization
+            if PRECISIONS[precision].is_weights_only
+            else QuantizationOptions(smoothing=options.quantization.smoothing),
             "keep_float": options.keep_float if precision != "fp32" else [],
         }
         paths = {part: _resolved(folder, text) for part, text in files.items() if text}

@@ -14,6 +14,7 @@ from trtcache.client.files import OnProgress, file_sha256
 from trtcache.client.submission import Submission
 from trtcache.errors import ForbiddenError, NotFoundError, TrtcacheError, UnauthorizedError, UnavailableError, listed
 from trtcache.record import Failure, Record
+from trtcache.request import OPTIONAL_PARTS
 from trtcache_service.sources import submission_of
 from trtcache_service.sync.lock import LockedEngine, LockedEngines, engine_path
 from trtcache_service.sync.matrix import MatrixEntry
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from trtcache_service.local_cache import Cache
 
 _MAX_PENDING = 32  # This keeps a server's workers busy, and still leaves room in its queue for others.
-_PARTS = ("calibration_data", "validation_data", "calibration_table")
 
 
 class Outcome(BaseModel):
@@ -134,7 +134,7 @@ class SyncSteps:
             with self._reporting_failure(model), submission_of(own[0].model, own[0].options, **files) as whole:
                 for entry in own:
                     submission = copy.copy(whole)
-                    unused = {part: None for part in _PARTS if part not in entry.files}
+                    unused = {part: None for part in OPTIONAL_PARTS if part not in entry.files}
                     submission.request = whole.request.model_copy(update={"options": entry.options, **unused})
                     yield entry.name, submission
 

@@ -45,6 +45,14 @@ def set_precision(line: Line, model: ModelFacts) -> Path | None:
     precision, remainder = line.options.get("precision", "fp32"), "fp32"
     if PRECISIONS[precision].is_quantized and has_fp16:
         line.set("remainder", remainder := "fp16", "--fp16" if "--fp16" in flags else "--best")
+    elif flags and PRECISIONS[precision].remainder != remainder:  # As in trtexec, only --fp16 allows FP16.
+        line.set("remainder", remainder, flags[0])
+    if others := [
+        flag for flag in flags[1:] if precisions[flag] != precision and PRECISIONS[precisions[flag]].is_quantized
+    ]:
+        line.notes.append(
+            f"{listed(others)} ignored: an engine has one quantized type, and the line allows {precision.upper()}."
+        )
     if "--bf16" in flags[1:]:
         if not has_fp16:
             reason = f"beside {precision.upper()}, the other layers run in FP32 or FP16. Give --fp16, or leave it out"

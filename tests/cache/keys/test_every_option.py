@@ -47,6 +47,8 @@ _EXAMPLES = {
     "calibration.preprocess.scale": (None, 1, _INT8),
     "calibration.preprocess.mean": (0, 1, _INT8),
     "calibration.preprocess.std": (1, 2, _INT8),
+    "quantization.smoothing": (True, False, _INT8),
+    "quantization.block_size": (64, 32, {"precision": "int4"}),
     "accuracy.min_cosine": (0.99, None, _INT8),
     "accuracy.min_top1_agreement": (None, 0.5, _INT8),
     "accuracy.on_miss": ("repair", "warn", _INT8),

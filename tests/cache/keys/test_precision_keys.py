@@ -1,9 +1,11 @@
 """Keys of requests for lower precision, and the options that this version refuses."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.cache.graph.models import quantized, summary_of
-from tests.cache.keys.specs import DIGEST, OTHER_DIGEST, PROFILES, dense, spec
+from tests.cache.keys.specs import DIGEST, OTHER_DIGEST, PROFILES, dense, request, spec
 from trtcache.errors import CalibrationRequiredError
 
 MODEL = dense()
@@ -25,7 +27,7 @@ def keys(options=None, model=MODEL, data=DIGEST):
 
 def test_pinned_values():
     engine, calibration = keys()
-    assert engine == "c6a85dcd00f9a6409139bfad0d7a7417ff3f70f53ab8fe39d851f3f56c41d3dc"
+    assert engine == "26c316f6a82e785ff66dc0085173b88120ecb4bf30817d3b88b86ec363f58ab3"
     assert calibration == "047df203466bc7c3e3f4c022ca84daf42e9a59e11e38dcaaae7338a8c02bb60e"
 
 
@@ -109,3 +111,48 @@ def test_methods_share_their_statistics():
         return spec(MODEL, options, calibration_data=DIGEST).calibration.statistics.key
 
     assert statistics(method="mse") == statistics() != statistics(batch_size=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "has_data", "remainder"),
+    [
+        ({"precision": "int8"}, True, "fp32"),
+        ({"precision": "int8", "remainder": "auto"}, True, "fp16"),
+        ({"precision": "fp8"}, True, "fp16"),
+        ({"precision": "int4"}, True, "fp16"),
+        ({"precision": "int4"}, False, "fp32"),
+    ],
+)
+def test_the_remainder_shares_the_key_of_what_it_stands_for(options, has_data, remainder):
+    parts = {"calibration_data": DIGEST} if has_data else {}
+    short, long = (spec(dense(batch=1), options | more, **parts) for more in ({}, {"remainder": remainder}))
+    assert (short.key, short.lowering.remainder) == (long.key, remainder)
+
+
+@pytest.mark.parametrize(
+    ("precision", "trait", "version"),
+    [
+        ("fp16", "has_layers_in_branches", 1),
+        ("bf16", "has_negative_int4_scales", 1),
+        ("fp16", "has_negative_int4_scales", 2),
+    ],
+)
+def test_without_data_the_version_rises_only_if_the_engine_differs(precision, trait, version):
+    assert spec(replace(dense(batch=1), **{trait: True}), {"precision": precision}).key_parts["lowering"] == {
+        "version": version
+    }
+
+
+def test_fp8_and_every_smoothing_share_the_table_of_int8():
+    variants = [{}, {"precision": "fp8"}, {"quantization": {"smoothing": False}}]
+    assert len({keys(it)[0] for it in variants}) == 3
+    assert len({keys(it)[1] for it in variants}) == 1
+    assert keys(model=replace(MODEL, has_layers_in_branches=True))[1] != keys()[1]
+
+
+@pytest.mark.parametrize("given", [{}, {"remainder": "fp32"}, {"accuracy": {"min_cosine": 0.99}}])
+@pytest.mark.parametrize("precision", ["int8", "fp8", "int4"])
+def test_what_a_client_sends_keeps_values_whose_default_depends_on_the_precision(precision, given):
+    asked = request({"precision": precision} | given)
+    assert request(asked.as_sent()["options"]).model_dump() == asked.model_dump()
+    assert given or asked.as_sent() == {"model": DIGEST, "options": {"precision": precision}}

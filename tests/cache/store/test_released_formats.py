@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.paths import FIXTURES
 from tests.support.server import Server
+from trtcache.keys.misses import explain_miss
 from trtcache.keys.resolve import resolve_build
 from trtcache.request import BuildRequest
 from trtcache.store.store import Store
@@ -41,10 +42,13 @@ def test_every_file_of_v1_is_whole_and_each_request_keeps_its_key(cache):
             request = BuildRequest.model_validate(stored["request"])
             built_for = store.entries.get(stored["key"]).spec.target.model_dump()
             target = AvailableTarget(**built_for | {"compute_capability": ["8.9"]})
-            assert (
-                resolve_build(request, Intake(store, ModelReader(store), request, {}).summary, target).key
-                == stored["key"]
-            )
+            now = resolve_build(request, Intake(store, ModelReader(store), request, {}).summary, target)
+            if now.lowering and now.lowering.check:  # Its engine would differ, so it has a new key.
+                miss = explain_miss(now, [store.entries.get(it["key"]).spec for it in _REQUESTS])
+                assert (miss.nearest, miss.changed) == (stored["key"], ["trtcache"])
+                assert miss.summary.endswith("the version of trtcache's own code for this precision (1, now 2).")
+            else:
+                assert now.key == stored["key"]
 
 
 def test_a_server_serves_all_of_v1(cache):

@@ -25,8 +25,10 @@ def test_the_cosine_is_per_sample_and_ignores_a_shared_offset(step):
     assert output.top1_agreement == pytest.approx(np.mean(want.argmax(1) == got.argmax(1)))
 
 
-@pytest.mark.parametrize(("shape", "applies"), [((4, 10, 1, 1), True), ((4, 5, 10), False), ((4, 1), False)])
-def test_top1_applies_to_vectors(shape, applies):
+@pytest.mark.parametrize(
+    ("shape", "applies"), [((4, 10, 1, 1), True), ((4, 5, 10), True), ((4, 3, 5, 10), False), ((4, 1), False)]
+)
+def test_top1_applies_to_vectors_and_sequences_of_them(shape, applies):
     assert compared(normal(*shape), normal(*shape)).top1_agreement == (1 if applies else None)
 
 

@@ -11,6 +11,7 @@ from trtcache_calibration.calibrate.collect import collect
 from trtcache_calibration.calibrate.scales import METHODS
 from trtcache_calibration.calibrate.statistics import Statistics
 from trtcache_calibration.data.datasets import Dataset
+from trtcache_calibration.lowering.selection import match_table
 from trtcache_calibration.tables.text import parse_table
 
 X = np.float32([[1, -2], [127, 0], [3, -254]])
@@ -73,6 +74,18 @@ def test_a_branch_on_a_constant_still_makes_an_activation(scales_of):
         flag=np.array(True),
     )
     assert scales_of(model) == {"x": 2, "y": 1}
+
+
+def test_tensors_in_branches_with_layers_get_scales(scales_of):
+    model = model_of(
+        """y = If(flag) <then_branch = a () => (float[N, 2] inner) { half = Relu(x)  inner = MatMul(half, w) },
+                         else_branch = b () => (float[N, 2] other) { other = Neg(x) }>""",
+        flag=np.array(True),
+        w=3 * np.eye(2, dtype=np.float32),
+    )
+    scales = scales_of(model)
+    assert scales == {"x": 2, "y": 3, "half": 1, "inner": 3, "other": 0}
+    assert match_table(model, scales).scales == scales
 
 
 @pytest.mark.parametrize("method", METHODS)

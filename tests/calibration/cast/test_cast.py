@@ -280,3 +280,20 @@ def test_exported_models(tmp_path, name, shapes, precision):
     assert result.layers_lowered > result.layers / 2
     feed = {value.name: normal(*shape) / 10 for value, shape in zip(model.graph.inputs, shapes, strict=True)}
     assert_same_answers(model, result, feed, 0.01 if precision == "fp16" else 0.1, tmp_path)
+
+
+def test_negative_int4_scales_are_cast_with_their_signs():
+    scales = np.float32([[0.1, -0.2], [-1e-9, 0.3]])
+    nodes = "w = DequantizeLinear<axis = 0, block_size = 16>(q, s)  y = MatMul(x, w)"
+    model = make_model(
+        f"(float[1, 32] x) => (float[1, 2] y) {{ {nodes} }}",
+        opset=21,
+        q=np.ones((32, 2), ir.DataType.INT4.numpy()),
+        s=scales,
+    )
+    result = lower(model)
+    (converted,) = (
+        it.const_value.numpy() for it in result.model.graph.initializers.values() if it.dtype == ir.DataType.FLOAT16
+    )
+    assert (result.kept, result.layers_lowered) == ({}, 1)
+    np.testing.assert_array_equal(np.sign(converted), np.sign(scales))

@@ -1,15 +1,11 @@
-import json
-
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
 
-from tests.calibration.helpers import make_dataset, make_model, normal, run_model
+from tests.calibration.helpers import make_model, normal, run_model
 from trtcache.errors import AccuracyNotMetError, InvalidOptionsError
-from trtcache.options import AccuracyOptions
-from trtcache_calibration.calibrate.collect import collect
-from trtcache_calibration.lowering.lower import lower
+from trtcache_calibration.lowering.sensitivity import Ranking
 
 X = normal(48, 16)
 
@@ -32,34 +28,6 @@ def chain(length, fragile=(), *, offset=300, ending="y = Identity(last)", result
     return make_model(f"(float[{batch}, 16] x) => ({result} y) {{ {body} }}", opset, **weights)
 
 
-@pytest.fixture
-def lowered(tmp_path):
-    def run(model, precision="int8", *, x=X, batch_size=8, limits=None, **changes):
-        dataset = make_dataset(tmp_path, model, batch_size, x=x)
-        statistics = collect(model, tmp_path, dataset, lambda _: None)
-        (tmp_path / "scratch").mkdir(exist_ok=True)
-        arguments = {
-            "precision": precision,
-            "remainder": "fp32",
-            "table": statistics.scales("minmax"),
-            "ranges": statistics.ranges(),
-            "keep_float": (),
-            "check": dataset,
-            "limits": AccuracyOptions(**limits or {}),
-            "data_name": "calibration_data",
-            "weights_dir": tmp_path,
-            "scratch": tmp_path / "scratch",
-            "on_progress": lambda step, fraction: None,
-        }
-        before = ir.to_proto(model)
-        result = lower(model, **arguments | changes)
-        assert ir.to_proto(model) == before
-        json.dumps(result.accuracy.model_dump(), allow_nan=False)
-        return result
-
-    return run
-
-
 def cosine(original, model, x):
     pairs = zip(run_model(original, x=x), run_model(model, x=x), strict=True)
     return np.mean([np.corrcoef(want, got)[0, 1] for want, got in pairs])
@@ -77,7 +45,7 @@ def test_the_report_is_of_the_model_returned(lowered, tmp_path):
     assert (accuracy.met, accuracy.measured_on) == (True, "onnxruntime-cpu")
     assert (accuracy.data, accuracy.samples, accuracy.cosine_before_repair) == ("validation_data", 48, None)
     assert (accuracy.layers, accuracy.layers_lowered, accuracy.kept_float, result.warnings) == (3, 3, [], [])
-    assert list((tmp_path / "scratch").iterdir()) == []
+    assert list(tmp_path.glob("scratch*/*")) == []
 
 
 @pytest.mark.parametrize(
@@ -127,9 +95,8 @@ def test_repair_passes_subgraphs_and_sequences_that_read_earlier_tensors(lowered
     next(node for node in model.graph if node.op_type == "SequenceAt").replace_input_with(0, sequence.outputs[0])
     proto = ir.to_proto(model)
     result = lowered(ir.from_proto(proto))
-    assert result.accuracy.kept_float_reasons == {"inner": "subgraph", "layer7": "repair"}
-    assert (result.accuracy.layers, result.accuracy.layers_lowered) == (10, 8)
-    assert "'inner'" in result.warnings[0]
+    assert result.accuracy.kept_float_reasons == {"layer7": "repair"}
+    assert (result.accuracy.layers, result.accuracy.layers_lowered) == (10, 9)
 
 
 def test_samples_that_fill_up_a_fixed_batch_are_not_counted(lowered):
@@ -163,7 +130,7 @@ def test_a_repair_that_would_leave_nothing_lowered_fails(lowered, precision, len
 
 @pytest.mark.parametrize("precision", ["int8", "fp16", "bf16"])
 def test_keep_float_is_obeyed_and_no_data_means_unchecked(lowered, precision):
-    result = lowered(chain(3), precision, keep_float=["layer1"], check=None)
+    result = lowered(chain(3), precision, keep_float=["layer1"], checks=False)
     accuracy = result.accuracy
     assert (accuracy.kept_float_reasons, accuracy.layers_lowered) == ({"layer1": "keep_float"}, 2)
     assert (accuracy.checked, accuracy.met, accuracy.cosine, accuracy.measured_on) == (False, None, None, None)
@@ -199,3 +166,32 @@ def test_a_repair_leaves_external_weights_in_their_file(lowered, tmp_path):
     result = lowered(ir.load(tmp_path / "model.onnx"))
     assert result.accuracy.kept_float == ["layer2"]
     assert {result.model.graph.initializers[f"w{index}"].const_value.location for index in range(4)} == {"weights.bin"}
+
+
+def test_a_repair_that_gets_nowhere_stops_and_says_so(lowered, monkeypatch):
+    """The last nodes amplify any rounding at all, and the ranking wrongly blames one layer after the other."""
+    monkeypatch.setattr(Ranking, "loss_without", lambda self, count: 1e-4**count)
+    model = chain(40, ending="factor = Constant<value = float {1e4}>()  big = Mul(last, factor)  y = Sin(big)")
+    with pytest.raises(AccuracyNotMetError, match="search stopped, because leaving up to 20 of 40 layers"):
+        lowered(model)
+
+
+def test_a_quantized_model_is_checked_against_its_reference(lowered):
+    original = chain(3, [1], offset=100)
+    quantized = lowered(original, limits={"on_miss": "warn"})
+    itself = lowered(quantized.model, "fp16", ranges=None)
+    assert (itself.accuracy.compared_with, itself.accuracy.met) == ("quantized_model", True)
+    assert "reference_model" in itself.warnings[-1]
+
+    true = lowered(quantized.model, table=None, reference=original, limits={"on_miss": "warn"}).accuracy
+    assert (true.compared_with, true.met) == ("reference_model", False)
+    assert true.cosine == pytest.approx(quantized.accuracy.cosine)
+    for precision in ("int8", "fp16"):
+        with pytest.raises(AccuracyNotMetError, match="uploaded model itself"):
+            lowered(quantized.model, precision, table=None, reference=original)
+
+
+def test_a_reference_with_other_outputs_is_refused(lowered):
+    other = make_model("(float[N, 16] x) => (float[N, 16] z) { z = Neg(x) }")
+    with pytest.raises(InvalidOptionsError, match="reference_model has no output 'y'"):
+        lowered(chain(2), reference=other)

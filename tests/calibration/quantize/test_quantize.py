@@ -1,6 +1,8 @@
 import math
+from pathlib import Path
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -8,17 +10,24 @@ import pytest
 
 from tests.calibration.helpers import make_dataset, make_model, normal, run_model, with_external_weights
 from trtcache.errors import InvalidCalibrationError, InvalidModelError, InvalidOptionsError
+from trtcache.precisions import PRECISIONS, REQUESTABLE
 from trtcache_calibration.calibrate.collect import collect
-from trtcache_calibration.quantize.insert import Quantizer
+from trtcache_calibration.quantize.formats import FORMATS
 from trtcache_calibration.quantize.prequantized import read_scales
+from trtcache_calibration.quantize.quantizer import Quantizer
 from trtcache_calibration.tables.text import format_table, parse_table
 
 SQUARE = normal(16, 16)
 KERNEL = normal(16, 16, 1, 1)
 
 
+def int8_quantizer(model, table, keep_float=()):
+    unused = Path("no_new_weights")
+    return Quantizer(model, "int8", table, keep_float=keep_float, block_size=64, weights_dir=unused, scratch=unused)
+
+
 def quantize(model, table, keep_float=()):
-    quantizer = Quantizer(model, table, keep_float)
+    quantizer = int8_quantizer(model, table, keep_float)
     return SimpleNamespace(model=quantizer.quantize(quantizer.layers), warnings=quantizer.warnings)
 
 
@@ -127,10 +136,9 @@ def test_small_convolutions_stay_float_unless_there_are_no_others():
         ("v = Neg(w)  y = MatMul(a, v)", 1.0, "computed"),
         ("y = MatMul(a, broken)", 1.0, "NaN or infinity"),
         (
-            """y = If(flag) <then_branch = t () => (float[N, 16] b) { b = MatMul(a, w) },
-                             else_branch = e () => (float[N, 16] c) { c = Neg(a) }>""",
+            """y = Scan<num_scan_inputs = 1, body = t (float[16] row) => (float[16] b) { b = MatMul(row, w) }>(a)""",
             1.0,
-            "inside If",
+            "inside Loop and Scan",
         ),
     ],
 )
@@ -213,8 +221,18 @@ def test_the_default_domain_may_go_by_its_long_name():
 def test_a_skip_input_is_quantized_only_along_with_its_own_convolution():
     model = convolutional("p = Conv(x, w)  a = Conv(x, w)  r = Relu(a)  b = Conv(r, w)  y = Add(p, b)", w=KERNEL)
     table, before = dict.fromkeys("xparb", 1.0), ir.to_proto(model)
-    quantizer = Quantizer(model, table)
+    quantizer = int8_quantizer(model, table)
     assert quantized_inputs(quantizer.quantize(quantizer.layers[:2])) == {"p": ["x", "w"], "a": ["x", "w"]}
     assert quantized_inputs(quantizer.quantize(quantizer.layers[2:])) == {"b": ["r", "w"], "y": ["p"]}
     assert "y" not in quantized_inputs(quantize(model, table, [model.graph[-1].name]).model)
     assert ir.to_proto(model) == before
+
+
+def test_fp8_rounds_as_the_type_itself_does():
+    values = np.concatenate([normal(5000) * scale for scale in (1e-3, 1e-1, 10, 300)] + [np.arange(-500, 500) / 16])
+    expected = values.astype(np.float32).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    np.testing.assert_array_equal(FORMATS["fp8"].quantize(values.astype(np.float32), 1.0), expected)
+
+
+def test_every_quantized_precision_that_can_be_requested_has_a_format():
+    assert set(FORMATS) == {name for name in REQUESTABLE if PRECISIONS[name].is_quantized}

@@ -5,7 +5,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tests.support import models
 from tests.support.server import problem
 
-_INT8 = {"precision": "int8"}
+_INT8 = {"precision": "int8", "quantization": {"smoothing": False}}
 
 
 def _input_type(server, record, node):
@@ -15,7 +15,7 @@ def _input_type(server, record, node):
     return next(layer for layer in weighted if f"[ONNX Layer: {node}]" in layer["Metadata"])["Inputs"][0]["Datatype"]
 
 
-def test_by_default_the_layer_that_ruins_the_outputs_is_left_in_float(server):
+def test_without_smoothing_the_layer_that_ruins_the_outputs_is_left_in_float(server):
     model, data = models.fragile()
     record = server.build(model, _INT8, calibration_data=data)
     accuracy = record["accuracy"]

@@ -12,7 +12,7 @@ from trtcache.store.manifests import EngineManifest
 from trtcache_service.engines.comparison import diff_engines
 
 UNCHECKED = {"accuracy": {"on_miss": "warn"}}
-INT8 = {"precision": "int8"} | UNCHECKED
+INT8 = {"precision": "int8", "quantization": {"smoothing": False}} | UNCHECKED
 PRODUCTS = {"conv1", "conv2", "gemm", "matmul"}
 OTHER_ARITHMETIC = {"relu", "skip", "deconv", "mean", "bias", "softmax"}
 

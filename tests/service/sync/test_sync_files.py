@@ -133,3 +133,13 @@ def test_a_lock_file_that_cannot_be_trusted_is_refused(tmp_path, old, new, kind)
     with pytest.raises(TrtcacheError) as caught:
         read_lock(path)
     assert type(caught.value) is kind
+
+
+def test_each_precision_has_its_own_default_remainder_and_limit(matrix_of):
+    entries = matrix_of(
+        f'precisions = ["int8", "fp8", "int4"]\n[options]\nquantization.block_size = 32\n{MODEL}'
+    ).entries
+    found = [
+        (it.options.remainder, it.options.accuracy.min_cosine, it.options.quantization.block_size) for it in entries
+    ]
+    assert found == [("fp32", 0.99, 64), ("auto", 0.99, 64), ("auto", 0.95, 32)]

@@ -216,8 +216,6 @@ def test_all_refusals_come_at_once(read):
         ("--memPoolSize=4096", "workspace:4096"),
         ("--memPoolSize=workspace:-1", "size '-1'"),
         ("--vc --excludeLeanRuntime", "--excludeLeanRuntime cannot"),
-        ("--fp8", "--fp8 cannot"),
-        ("--int4", "--int4 cannot"),
         ("--int8 --bf16", "--bf16 cannot"),
         ("--best --stronglyTyped", "Give one"),
         (f"{OBEY} --layerPrecisions=add:fp16", "--layerPrecisions cannot.*'add' cannot run in fp16"),
@@ -244,6 +242,14 @@ def test_a_wrong_line_gets_its_cause(read, flags, message):
 def test_a_table_that_is_not_there_is_not_made_up(read):
     with pytest.raises(NotFoundError, match="never invents scales"):
         read("--int8 --calib=absent.cache")
+
+
+@pytest.mark.parametrize(
+    ("flags", "precision", "remainder"),
+    [("--fp8", "fp8", "fp32"), ("--fp8 --fp16", "fp8", "fp16"), ("--int4", "int4", "fp32")],
+)
+def test_fp8_and_int4_quantize_a_float_model(read, flags, precision, remainder):
+    assert read(flags)[0].options == {"precision": precision, "remainder": remainder}
 
 
 def test_fp8_is_taken_for_a_model_that_has_it(read, tmp_path):

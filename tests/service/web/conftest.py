@@ -42,8 +42,9 @@ def tab(_tab, server):
 def pair(browser, server):
     """One model in FP32 and in INT8, where repair leaves the layer `second` in float."""
     model, data = models.fragile()
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "y_of_pair"  # No other entry may be a nearer miss.
     labels = {"model": "fragile.onnx", "suite": "web-pair"}
     fp32 = server.build(model, {"labels": labels})
     options = {"precision": "int8", "calibration": {"method": "percentile", "percentile": 99}, "labels": labels}
-    options["accuracy"] = {"min_cosine": 0.9}
+    options |= {"accuracy": {"min_cosine": 0.9}, "quantization": {"smoothing": False}}
     return SimpleNamespace(model=model, data=data, fp32=fp32, int8=server.build(model, options, calibration_data=data))

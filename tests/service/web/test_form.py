@@ -41,6 +41,7 @@ def test_a_build_with_every_file_and_the_suggested_profile(tab, server):
 
     options = {
         "precision": "int8",
+        "remainder": "auto",
         "calibration": {"method": "minmax"},
         "profiles": [{"x": {"min": [1, 32, 8, 8], "opt": [1, 32, 8, 8], "max": [4, 32, 8, 8]}}],
         "target": {"compute_capability": "8.9"},

@@ -26,6 +26,8 @@ _NO_ARITHMETIC = {
 }
 # How converting nodes are named, by trtcache and by most exporters.
 _CONVERSION = re.compile(r"(?:QuantizeLinear|DequantizeLinear|(?:^|[_/])Cast|_io_cast)[_\d]*\Z")
+# The nodes that smoothing and bias correction add. They are not nodes of the user's model.
+_ADDED = re.compile(r"_(?:smoothed_Mul|shifted_Add|corrected_Add)_*\Z")
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ def node_precisions(layers: list[Members], nodes: Mapping[str, ComputingNode]) -
         if not layer["Metadata"]:  # An older log has the nodes only in the layer's name.
             for name in layer["Name"].split(" + "):
                 by_node[name].append(layer)
-    found = {name: _precision(node, by_node[name]) for name, node in nodes.items()}
+    found = {name: _precision(node, by_node[name]) for name, node in nodes.items() if not _ADDED.search(name)}
     return {name: precision for name, precision in found.items() if precision}
 
 

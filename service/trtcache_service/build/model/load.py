@@ -6,12 +6,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtcache.errors import TrtcacheError
+from trtcache.errors import ExternalDataMissingError, InvalidModelError, TrtcacheError
 from trtcache.graph.canonical import canonical_proto
 from trtcache.graph.model import Model
 from trtcache.graph.skeleton import MODEL_FILE
 from trtcache.graph.summarise import summarise
 from trtcache.graph.summary import ModelSummary, Selection
+from trtcache.options import Options
 from trtcache.request import BuildRequest
 from trtcache.store.job import Job
 from trtcache.store.store import Store
@@ -46,6 +47,19 @@ def load_job(store: Store, job: Job) -> LoadedModel:
         if value.shape is None and job.spec.profiles:
             value.shape = ir.Shape([None] * len(job.spec.profiles[0][value.name or ""].min))
     return loaded
+
+
+def load_reference(store: Store, request: BuildRequest) -> ir.Model:
+    """Load the request's `reference_model`. Only ONNX Runtime runs it, so it need not suit TensorRT."""
+    assert request.reference_model is not None
+    as_model = BuildRequest(
+        model=request.reference_model, external_data=request.external_data, options=Options(partition=True)
+    )
+    store.uploads.verify(as_model.digests())
+    try:
+        return load_model(as_model, store.uploads.paths(as_model.digests()), store.root).model
+    except (InvalidModelError, ExternalDataMissingError) as error:
+        raise type(error)(f"In reference_model: {error.detail}", **error.extra) from None
 
 
 def check_strictly(store: Store, request: BuildRequest) -> None:

@@ -18,6 +18,7 @@ import onnx_ir as ir
 from trtcache.errors import InvalidCalibrationError, InvalidOptionsError
 from trtcache.graph.canonical import canonical_proto
 from trtcache.graph.model import Model
+from trtcache.graph.number_types import number_types
 from trtcache.graph.quantization import check_quantization
 from trtcache.graph.skeleton import MODEL_FILE
 from trtcache.keys.specs import SCALES_SUPPLIED
@@ -31,6 +32,7 @@ from trtcache_calibration.data.batching import Feed, check_batch_bytes
 from trtcache_calibration.data.datasets import Dataset
 from trtcache_calibration.graph.facts import Fact
 from trtcache_calibration.graph.runtime import Session
+from trtcache_calibration.quantize.formats import FORMATS
 from trtcache_calibration.quantize.layers import choose_layers
 from trtcache_calibration.tables.text import format_table, listed_scales
 from trtcache_service.build.model.io_casts import IoCasts
@@ -89,13 +91,13 @@ def part_requests(
     """
     builders = _builder_options(whole.model, whole.options.builder, [it.part for it in parts])
     engines = {it.part.index: _EnginePart(it, whole) for it in parts if it.part.kind == "engine"}
-    is_quantized = any(engine.has_int8_qdq for engine in engines.values())
+    is_quantized = any(engine.has_own_qdq for engine in engines.values())
     requests = {index: engine.request(builders[index], is_quantized) for index, engine in engines.items()}
     wanted = whole.options.precision
     if wanted != "fp32" and requests and all(it.options.precision != wanted for it in requests.values()):
         raise InvalidOptionsError(
             f"No engine part of this model has a layer that can run in {wanted.upper()}. Use "
-            f"{'fp16 or fp32' if wanted == 'int8' else 'fp32'}, or name fewer nodes in keep_float."
+            f"{'fp16 or fp32' if PRECISIONS[wanted].is_quantized else 'fp32'}, or name fewer nodes in keep_float."
         )
     # An FP32 request has data only if its engines are to be validated on a GPU.
     readers = [
@@ -121,7 +123,9 @@ class _EnginePart:
         self._folder = saved.model.parent
         source = Model(saved.model)
         weights = source.weights(saved.external_data)
-        self.has_int8_qdq = check_quantization(source, weights)
+        self.has_int8_qdq = check_quantization(source, weights).has_int8
+        asked = PRECISIONS[whole.options.precision]
+        self.has_own_qdq = self.has_int8_qdq or (asked.is_quantized and asked.name in number_types(source))
         locations = {MODEL_FILE: saved.model.name} | {name: path.name for name, path in saved.external_data.items()}
         self._model, _ = normalised(canonical_proto(source, weights, locations))
         ir.external_data.set_base_dir(self._model.graph, self._folder)
@@ -132,11 +136,14 @@ class _EnginePart:
 
         If the whole model already has Q/DQ nodes (`is_quantized`), a part without them is not quantized.
         """
-        asked = self._whole.options
-        precision, remainder, table = asked.precision, asked.remainder, None
-        if PRECISIONS[precision].needs_calibration and not self.has_int8_qdq:
-            scales = self._scales()
-            if is_quantized or not choose_layers(self._model, scales, self._keep_float).layers:
+        asked, has_data = self._whole.options, bool(self._whole.calibration_data or self._whole.validation_data)
+        precision, remainder, table = asked.precision, asked.resolved_remainder(has_data=has_data), None
+        if PRECISIONS[precision].is_quantized and not self.has_own_qdq:
+            scales, block_size = self._scales(), asked.quantization.block_size
+            if (
+                is_quantized
+                or not choose_layers(self._model, FORMATS[precision], scales, self._keep_float, block_size).layers
+            ):
                 precision = remainder
             elif self._whole.supplied_scales:
                 table = self._folder / "calibration_table.cache"
@@ -144,13 +151,14 @@ class _EnginePart:
         if precision in ("fp16", "bf16") and not self._can_cast(precision):
             precision = "fp32"
         is_quantized = PRECISIONS[precision].is_quantized
-        if not is_quantized or (remainder == "fp16" and self.has_int8_qdq and not self._can_cast("fp16")):
+        if not is_quantized or (remainder == "fp16" and self.has_own_qdq and not self._can_cast("fp16")):
             remainder = "fp32"
 
         members = asked.model_dump(mode="json", exclude_defaults=True, exclude=_APPLIED)
         members |= {
             "precision": precision,
             "remainder": remainder,
+            "accuracy": asked.accuracy.model_dump(),
             "builder": builder.model_dump(mode="json"),
             "profiles": [{name: it.model_dump() for name, it in each.items()} for each in self.saved.part.profiles],
             "keep_float": [] if precision == "fp32" else self._keep_float,

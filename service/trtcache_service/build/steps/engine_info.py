@@ -8,6 +8,7 @@ from trtcache.accuracy import GpuAccuracy
 from trtcache.capabilities import BACKENDS, title
 from trtcache.errors import BuildFailedError
 from trtcache.keys.specs import BuildSpec
+from trtcache.precisions import PRECISIONS
 from trtcache_service.build.info.inspector import Members, layer_precision, read_build_log, read_inspector
 from trtcache_service.build.info.node_precisions import ComputingNode, node_precisions
 from trtcache_service.build.tensorrt.builder import BuiltEngine
@@ -79,3 +80,16 @@ def engine_info(
             "gpu": gpu and gpu.model_dump(),
         },
     }
+
+
+def unused_type_warnings(spec: BuildSpec, structure: Structure) -> list[str]:
+    """TensorRT may dequantize a layer's operands and compute in floating point, without saying so."""
+    if spec.lowering is None or not (row := PRECISIONS[spec.lowering.precision]).is_quantized:
+        return []
+    used = set(map(layer_precision, structure.layers))
+    if not used or any(name.startswith(row.inspector_name) for name in used):
+        return []
+    return [
+        f"TensorRT runs no layer of this engine in {row.name.upper()}, so quantizing it costs accuracy and may gain no "
+        "speed. Consider precision fp16."
+    ]

@@ -4,17 +4,18 @@ from pathlib import Path
 
 from trtcache.keys.specs import NATIVE, SCALES_FROM_MODEL, CalibrationSpec, LoweringSpec, StatisticsSpec
 from trtcache.options import AccuracyOptions
-from trtcache.precisions import PRECISIONS
+from trtcache.precisions import PRECISIONS, engine_precision
 from trtcache.record import CalibrationUse, Progress
 from trtcache.store.manifests import Table
 from trtcache_calibration.calibrate.collect import collect
 from trtcache_calibration.calibrate.statistics import Statistics
 from trtcache_calibration.cast.convert import require_own_precision
 from trtcache_calibration.graph.constants import first_random_node
-from trtcache_calibration.lowering.lower import Lowering, lower
+from trtcache_calibration.lowering.lower import Check, Conversion, Lowering, lower
 from trtcache_calibration.lowering.selection import match_table
 from trtcache_calibration.quantize.prequantized import read_scales
 from trtcache_calibration.tables.text import format_table, parse_table
+from trtcache_service.build.model.load import load_reference
 from trtcache_service.build.steps.context import BuildContext
 from trtcache_service.build.tensorrt.calibrator import calibrate_natively
 
@@ -27,6 +28,10 @@ class PrecisionSteps:
         self._context = context
         self._store, self._log = context.store, context.log
         self._table: Table | None = None
+        lowering = context.job.spec.lowering
+        self._reference = (
+            load_reference(self._store, context.job.request) if lowering and lowering.has_reference else None
+        )
 
     def publish_table(self, spec: CalibrationSpec) -> CalibrationUse:
         """Make and store the calibration table, unless it is stored already."""
@@ -44,37 +49,43 @@ class PrecisionSteps:
             lowered.warnings[0] = f"The accuracy of this engine is unchecked: node {node!r} makes random numbers."
         else:
             lowered = self._lower(spec, scratch)
-        if not PRECISIONS[spec.precision].is_quantized and lowered.accuracy.layers == 0:
+        if spec.precision != "fp32" and not PRECISIONS[spec.precision].is_quantized and lowered.accuracy.layers == 0:
             require_own_precision(model, spec.precision)
         return lowered
 
     def _lower(self, spec: LoweringSpec, scratch: Path) -> Lowering:
-        table = None
-        if (
-            self._table
-            and PRECISIONS[spec.precision].needs_calibration
-            and not self._context.loaded.summary.has_int8_qdq
-        ):
-            # Parse the stored text, so that a new table and a reused one give the same engine.
-            table = parse_table(self._table.text.decode())
-            if self._table.manifest.method == NATIVE:  # Such a table also names TensorRT's internal tensors.
-                table = match_table(self._context.loaded.model, table).scales
-        ranges = self._statistics(spec.ranges, histograms=False).ranges() if spec.ranges else None
-        self._report("lower", 0)
-        return lower(
-            self._context.loaded.model,
-            precision=spec.precision,
+        context = self._context
+        # One file is opened once, so that `lower` can tell that it checks on the samples that it fits to.
+        data = {feed.data: context.dataset(feed) for feed in (spec.check, spec.fit) if feed}
+        own_precision = engine_precision(context.job.spec.precision, context.job.spec.number_types or ())
+        conversion = Conversion(
+            precision=own_precision if spec.precision == "fp32" else spec.precision,
             remainder=spec.remainder,
-            table=table,
-            ranges=ranges,
-            keep_float=self._context.loaded.keep_float,
-            check=self._context.dataset(spec.check) if spec.check else None,
-            limits=spec.limits,
-            data_name=spec.check.role if spec.check else "calibration_data",
-            weights_dir=self._store.root,
-            scratch=scratch,
-            on_progress=self._report,
+            table=self._scales_for(spec),
+            ranges=self._statistics(spec.ranges, histograms=False).ranges() if spec.ranges else None,
+            keep_float=context.loaded.keep_float,
+            fit_data=data[spec.fit.data] if spec.fit else None,
+            smoothing=spec.smoothing,
+            block_size=spec.block_size,
         )
+        check = None
+        if spec.check:
+            check = Check(
+                data=data[spec.check.data], data_name=spec.check.role, limits=spec.limits, reference=self._reference
+            )
+        return lower(context.loaded.model, conversion, check, self._store.root, scratch, self._report)
+
+    def _scales_for(self, spec: LoweringSpec) -> dict[str, float] | None:
+        """The scales to quantize with, or None if trtcache does not quantize the model."""
+        if PRECISIONS[spec.precision].is_weights_only:
+            return {}
+        if not self._table or not PRECISIONS[spec.precision].is_quantized or self._context.loaded.summary.has_int8_qdq:
+            return None
+        # Parse the stored text, so that a new table and a reused one give the same engine.
+        table = parse_table(self._table.text.decode())
+        if self._table.manifest.method == NATIVE:  # Such a table also names TensorRT's internal tensors.
+            return match_table(self._context.loaded.model, table).scales
+        return table
 
     def _make_table(self, spec: CalibrationSpec) -> tuple[bytes, int | None]:
         """Return the table's text and the number of samples that it was computed from."""

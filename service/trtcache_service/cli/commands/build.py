@@ -140,7 +140,7 @@ def _print_summary(record: Record, where: Path | str) -> None:
         agreement = "" if accuracy.top1_agreement is None else f", top-1 agreement {accuracy.top1_agreement:.0%}"
         say(
             f"Simulated on the CPU with {accuracy.data}: cosine {accuracy.cosine:.4f}{agreement}; "
-            f"{accuracy.layers_lowered} of {accuracy.layers} layers lowered"
+            f"{accuracy.layers_lowered} of {accuracy.layers} layers converted"
         )
     if accuracy and accuracy.gpu:
         say(accuracy.gpu.summary())

@@ -11,8 +11,8 @@ from typer import Option
 from trtcache.capabilities import BACKENDS
 from trtcache.errors import ProfileRequiredError
 from trtcache.keys.missing_ranges import NEVER_GUESSED, what_to_add
-from trtcache.options import BuilderOptions, Options
-from trtcache.request import read_options
+from trtcache.options import AccuracyOptions, BuilderOptions, Options, QuantizationOptions
+from trtcache.request import OPTIONAL_PARTS, read_options
 from trtcache_service.cli.flags import common
 from trtcache_service.cli.flags.options import (
     calibration_flags,
@@ -122,6 +122,11 @@ class PrecisionFlags:
     validation_data: Annotated[
         Path | None, Option(help="Samples to check accuracy on, in place of the calibration data.")
     ] = None
+    reference_model: Annotated[
+        Path | None, Option(help="The float model that an already quantized model is checked against.")
+    ] = None
+    smoothing: Annotated[bool | None, _flag_for("quantization.smoothing")] = None
+    block_size: Annotated[int | None, _flag_for("quantization.block_size")] = None
     min_cosine: Annotated[float | None, _flag_for("accuracy.min_cosine")] = None
     min_top1_agreement: Annotated[
         float | None, _flag_for("accuracy.min_top1_agreement", "From 0 to 1. Default: no limit.")
@@ -129,9 +134,9 @@ class PrecisionFlags:
     on_miss: Annotated[_Text, _flag_for("accuracy.on_miss")] = None
 
     def as_options(self) -> dict[str, Any]:
-        limits = ("min_cosine", "min_top1_agreement", "on_miss")
-        given = _given(self, "validation_data")
-        return {f"accuracy.{name}" if name in limits else name: value for name, value in given.items()}
+        sections = {"accuracy": AccuracyOptions.model_fields, "quantization": QuantizationOptions.model_fields}
+        paths = {name: f"{section}.{name}" for section, names in sections.items() for name in names}
+        return {paths.get(name, name): value for name, value in _given(self, *OPTIONAL_PARTS).items()}
 
 
 # One flag for each builder option that is a bool or an int, under the option's own name.
@@ -201,8 +206,7 @@ class EngineFlags:
 
 def data_paths(*groups: Any) -> dict[str, Path]:
     """The data and table files that the flags give, by their field names in a request."""
-    parts = ("calibration_data", "validation_data", "calibration_table")
-    return {part: path for group in groups for part in parts if (path := getattr(group, part, None))}
+    return {part: path for group in groups for part in OPTIONAL_PARTS if (path := getattr(group, part, None))}
 
 
 @contextmanager

@@ -8,13 +8,20 @@ import { facts, note, section } from "../ui/widgets.js";
 const REASONS = new Map([
   ["keep_float", "named in keep_float"],
   ["repair", "repair: put back to meet the accuracy limits"],
-  ["subgraph", "in or around a subgraph"],
+  ["subgraph", "in a Loop or Scan"],
+  ["output layer", "an output layer, where INT4 costs the most accuracy"],
+  ["block size", "its input channels are not a multiple of the block size"],
   ["no scale", "no scale for its input"],
   ["small", "too small to gain"],
 ]);
 
+const COMPARED_WITH = new Map([
+  ["reference_model", "the reference model"],
+  ["quantized_model", "the uploaded model, which was already quantized"],
+]);
+
 const OUTPUT_COLUMNS = [
-  { title: "Output", cell: ({ name }) => name, kind: "name" },
+  { title: "Output", cell: (it) => (it.cosine_of ? `${it.name} (${it.cosine_of})` : it.name), kind: "name" },
   { title: "Cosine", cell: (it) => cosine(it.cosine), kind: "number" },
   { title: "Top-1 agreement", cell: (it) => percent(it.top1_agreement), kind: "number" },
   {
@@ -27,10 +34,14 @@ const OUTPUT_COLUMNS = [
 export function accuracySection({ accuracy, precision }) {
   const { gpu, layers, layers_lowered: lowered } = accuracy;
   const before = accuracy.cosine_before_repair;
+  const rescaled = precision === "int4" ? 0 : Object.keys(accuracy.changed_scales ?? {}).length;
   return section(
     "Accuracy",
     facts(
       accuracy.checked && ["Simulated", [verdict(accuracy), `on the CPU, with ${samples(accuracy)}`]],
+      COMPARED_WITH.has(accuracy.compared_with) && ["Compared with", COMPARED_WITH.get(accuracy.compared_with)],
+      accuracy.held_out_cosine != null && ["Held-out samples", `cosine ${cosine(accuracy.held_out_cosine)}`],
+      rescaled > 0 && ["Scales", `those of ${counted(rescaled, "tensor")} differ from the calibration table`],
       before != null && ["Repair", `cosine ${cosine(before)} before, ${cosine(accuracy.cosine)} after`],
       layers > 0 && [`In ${precision.toUpperCase()}`, `${count(lowered)} of ${counted(layers, "ONNX layer")}`],
     ),

@@ -10,10 +10,11 @@ const PARTS = [
   [
     "calibration_data",
     "Calibration data",
-    ".npy, .npz, or a zip of those or of images; for INT8 and the accuracy check",
+    ".npy, .npz, or a zip of those or of images; for quantizing and the accuracy check",
   ],
   ["validation_data", "Validation data", "Accuracy is checked on this, if it is given"],
-  ["calibration_table", "Calibration table", "Scales for INT8, in place of calibration data"],
+  ["calibration_table", "Calibration table", "Scales for INT8 or FP8, in place of calibration data"],
+  ["reference_model", "Reference model", "The float model to check an already quantized model against"],
 ];
 
 export function fileFields(onChange) {

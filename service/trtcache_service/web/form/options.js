@@ -5,6 +5,8 @@ import { hardware, indented, library } from "../ui/format.js";
 import { field, select } from "../ui/widgets.js";
 import { invalid, profileEditor } from "./profiles.js";
 
+const QUANTIZED = ["int8", "fp8", "int4"];
+
 const isObject = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
 const choice = (...values) =>
   select(
@@ -19,8 +21,14 @@ const lines = (text) =>
 
 // Creates the option fields. A field is not sent if it has its default value or does not apply to the precision.
 export function optionFields(targets, onChange) {
-  const precision = choice("fp32", "fp16", "bf16", "int8");
-  const remainder = choice("fp32", "fp16");
+  const precision = choice("fp32", "fp16", "bf16", "int8", "fp8", "int4");
+  // The value is always sent, because the API's default for INT8 is fp32.
+  const remainder = select(
+    {},
+    ["auto", "fp16", "fp32"].map((value) => [value, value]),
+  );
+  const smoothing = choice("on", "off");
+  const blockSize = choice("64", "16", "32", "128");
   const method = choice("entropy", "minmax", "percentile", "mse");
   const minCosine = h("input", { type: "number", min: -1, max: 1, step: "any", placeholder: "0.99" });
   const onMiss = choice("repair", "fail", "warn");
@@ -35,12 +43,18 @@ export function optionFields(targets, onChange) {
   const target = targetChoice(targets);
   const profile = profileEditor(onChange);
 
-  const forInt8 = [field("Calibration method", method), field("All that is not INT8", remainder)];
+  const methodField = field("Calibration method", method);
+  const blockSizeField = field("Block size", blockSize);
+  const forQuantized = [methodField, blockSizeField, field("Other layers", remainder), field("Smoothing", smoothing)];
   const forLowering = [field("Least cosine", minCosine), field("If accuracy is missed", onMiss)];
   const keepFloatField = field("Keep in float", keepFloat, "Node names or globs, one a line");
 
   function adapt() {
-    for (const it of forInt8) it.hidden = precision.value !== "int8";
+    const isWeightsOnly = precision.value === "int4";
+    for (const it of forQuantized) it.hidden = !QUANTIZED.includes(precision.value);
+    methodField.hidden ||= isWeightsOnly;
+    blockSizeField.hidden = !isWeightsOnly;
+    minCosine.placeholder = isWeightsOnly ? "0.95" : "0.99";
     for (const it of [...forLowering, keepFloatField]) it.hidden = !precision.value;
     minCosine.disabled = !precision.value; // Otherwise an invalid value in the hidden field would block the form.
   }
@@ -52,6 +66,7 @@ export function optionFields(targets, onChange) {
       precision: precision.value,
       remainder: value(remainder),
       calibration: { method: value(method) },
+      quantization: { smoothing: value(smoothing) ? false : undefined, block_size: numeric(blockSize) },
       accuracy: { min_cosine: numeric(minCosine), on_miss: value(onMiss) },
       keep_float: lines(value(keepFloat)),
       profiles: profile.read(),
@@ -80,7 +95,7 @@ export function optionFields(targets, onChange) {
   precision.addEventListener("change", adapt);
   adapt();
   const general = [
-    h("div.fields", field("Precision", precision), field("Optimization level", level), forInt8, forLowering),
+    h("div.fields", field("Precision", precision), field("Optimization level", level), forQuantized, forLowering),
     target.element,
     h("div.fields", field("Labels", labels, "name=value, one a line"), keepFloatField),
     h("label.row.tight", partition, "Build the supported parts of a model that is not wholly supported"),

@@ -1,0 +1,131 @@
+"""Pairs the rows of outputs that come from TopK or non-maximum suppression, because their order is no error.
+
+Two detections with nearly equal scores change places at the slightest rounding. Near the end of the list, one may also
+drop out and make room for another.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from trtcache_calibration.accuracy.axes import Doubles
+from trtcache_calibration.graph.constants import read_constant
+from trtcache_calibration.graph.operators import SHAPE_READERS, operator
+from trtcache_calibration.graph.single_nodes import subgraphs
+
+Pair = tuple[NDArray[Any], NDArray[Any]]  # The original's output, and the output to compare with it.
+
+_MOST_ROWS = 3000  # Matching compares all rows with all rows.
+_MOST_COLUMNS = 256
+_NARROW = 16  # In an output with at most this many columns, each column may have its own unit.
+_LABEL_WEIGHT = 0.01  # Beside real numbers, integers only break ties, so that a wrong label still counts as an error.
+# A row matches only if its squared distance is below this share of the distance between neighbouring rows of the
+# original. Otherwise even random rows would find close partners.
+_NEAR = 0.5
+_REPLACEABLE = 0.1  # This share of the rows may be replaced by others, if all lie in the second half of the list.
+
+
+def find_unordered(model: ir.Model) -> dict[str, float]:
+    """Return the outputs that depend on TopK or NMS, each with the most rows that such a node selects."""
+    selected: dict[ir.Value | None, float] = {}
+    for node in model.graph:
+        nodes = [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
+        counts = [selected.get(value, 0) for it in nodes if operator(it) not in SHAPE_READERS for value in it.inputs]
+        if most := max([*counts, *map(_rows_selected, nodes)]):
+            selected.update(dict.fromkeys(node.outputs, most))
+    return {value.name or "": selected[value] for value in model.graph.outputs if value in selected}
+
+
+def row_axis(want: NDArray[Any], got: NDArray[Any], most_rows: float) -> int | None:
+    """Return the axis along which one sample's rows lie. More rows than were selected are no list of selections."""
+    if want.ndim != got.ndim:
+        return None
+    axis = next((axis for axis in range(want.ndim) if (want.shape[axis], got.shape[axis]) != (1, 1)), None)
+    if axis is None or want.shape[axis + 1 :] != got.shape[axis + 1 :]:
+        return None
+    return axis if max(want.shape[axis], got.shape[axis]) <= min(most_rows, _MOST_ROWS) else None
+
+
+def match_rows(pairs: Mapping[str, Pair], unordered: Mapping[str, float]) -> dict[str, Pair]:
+    """Reorder one sample's rows. Outputs with equal row counts, such as boxes and labels, are reordered together."""
+    groups: dict[tuple[int, int], dict[str, int]] = defaultdict(dict)
+    for name, (want, got) in pairs.items():
+        if (axis := row_axis(want, got, unordered[name])) is not None:
+            groups[want.shape[axis], got.shape[axis]][name] = axis
+    matched = dict(pairs)
+    for axes in groups.values():
+        lists = [(pairs[name][0][(0,) * axis], pairs[name][1][(0,) * axis]) for name, axis in axes.items()]
+        if not all(
+            want.size and got.size and np.isfinite(want).all() and np.isfinite(got).all() for want, got in lists
+        ):
+            continue
+        wanted, found = _pair_up(lists)
+        for (name, axis), (want, got) in zip(axes.items(), lists, strict=True):
+            rows = np.concatenate([want, got.astype(want.dtype), np.zeros_like(want[:1])])
+            matched[name] = rows[wanted][(np.newaxis,) * axis], rows[found][(np.newaxis,) * axis]
+    return matched
+
+
+def _rows_selected(node: ir.Node) -> float:
+    if node.op_type == "TopK":
+        count = read_constant(node.inputs[1]) if len(node.inputs) > 1 else node.attributes.get_int("k")
+        return math.inf if count is None else float(np.max(count))
+    return math.inf if node.op_type == "NonMaxSuppression" or "NMS" in node.op_type else 0
+
+
+def _pair_up(lists: list[Pair]) -> tuple[list[int], list[int]]:
+    """Return pairs as indices into the original's rows followed by the other rows. -1 stands for a missing row."""
+    count, other_count = map(len, lists[0])
+    distances = _distances(lists)
+    within, across = distances[:, :count], distances[:, count:]
+    np.fill_diagonal(within, np.inf)
+    neighbours = within.min(axis=1)
+    limits = _NEAR * np.maximum(neighbours, np.median(neighbours)) + 1e-9
+
+    partners: dict[int, int] = {}
+    free = np.ones(other_count, bool)
+    for row in np.argsort(across.min(axis=1), kind="stable").tolist():
+        nearest = int(np.where(free, across[row], np.inf).argmin())
+        if free[nearest] and across[row, nearest] <= limits[row]:
+            partners[row], free[nearest] = nearest, False
+    lost, new = [row for row in range(count) if row not in partners], np.flatnonzero(free).tolist()
+
+    leftovers = list(zip(lost, new, strict=False))
+    total = sum(across[row, other] for row, other in [*partners.items(), *leftovers])
+    pairs = [(row, count + other) for row, other in partners.items()]
+    for _ in range(int(_REPLACEABLE * count)):
+        if lost and 2 * lost[-1] >= count:
+            pairs.append((row := lost.pop(), row))
+        if new and 2 * new[-1] >= other_count:
+            new.pop()
+    if count == other_count and len(pairs) < count and np.trace(across) < total:
+        return list(range(count)), list(range(count, 2 * count))  # The rows are noisy, but they have not moved.
+    pairs += zip_longest(lost, (count + other for other in new), fillvalue=-1)
+    pairs.sort(key=lambda pair: (pair[0] < 0, pair[0]))
+    return [row for row, _ in pairs], [other for _, other in pairs]
+
+
+def _distances(lists: list[Pair]) -> Doubles:
+    """Return the squared distance from each row of the original to each row of both sides, over all outputs."""
+    count, has_floats = len(lists[0][0]), any(want.dtype.kind == "f" for want, _ in lists)
+    distances = np.zeros((count, count + len(lists[0][1])))
+    for want, got in lists:
+        rows = np.concatenate([want, got]).reshape(distances.shape[1], -1)
+        rows = rows[:, :: -(-rows.shape[1] // _MOST_COLUMNS)]
+        if want.dtype.kind != "f":
+            for column in rows.T[:_NARROW]:
+                distances += (column[:count, np.newaxis] != column) * (_LABEL_WEIGHT if has_floats else 1.0)
+            continue
+        rows = rows.astype(np.float64)
+        spread = np.maximum(rows[:count].std(axis=0), 0.05 * np.abs(rows[:count]).max(axis=0))
+        unit = spread * min(rows.shape[1], 4) ** 0.5 if rows.shape[1] <= _NARROW else np.linalg.norm(spread)
+        rows = (rows - rows[:count].mean(axis=0)) / np.where(unit > 0, unit, 1)
+        squares = np.einsum("ij,ij->i", rows, rows)
+        distances += np.maximum(squares[:count, np.newaxis] + squares - 2 * rows[:count] @ rows.T, 0)
+    return distances
