@@ -7,7 +7,7 @@ Every option is in the key unless its field is marked `NotInKey`, with the reaso
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -233,9 +233,36 @@ class TensorRtSetting:
 
     flag: str | None = None  # for a bool: the member of trt.BuilderFlag that it sets or clears
     attribute: str | None = None  # for a number: the attribute of trt.IBuilderConfig that it is assigned to
+    enum: str | None = None  # for a number that TensorRT takes as an enum: the enum's name
+    preview: str | None = None  # for a bool: the member of trt.PreviewFeature that it turns on
+    is_tuning: bool = False  # It affects only speed, so a TensorRT that lacks it builds without it, with a warning.
     trtexec: tuple[str, ...] = ()  # trtexec's flags, which give the number, or give a bool the opposite of its default
     needs: Mapping[str, Need] | None = None  # for any value but the default; None if every TensorRT has the option
     remark: str = ""  # a sentence to add to the refusal
+
+
+def _tuning(attribute: str, trtexec: str, classic: str, **more: Any) -> TensorRtSetting:
+    """A setting of how classic TensorRT times its kernels. TensorRT-RTX times none."""
+    return TensorRtSetting(
+        attribute=attribute, trtexec=(trtexec,), needs={CLASSIC: Need(classic)}, is_tuning=True, **more
+    )
+
+
+# The libraries that TensorRT may take kernels from, and whether each is on by default. Only TensorRT 10 has the others.
+TACTIC_SOURCES = {"edge_mask_convolutions": True, "jit_convolutions": True} | dict.fromkeys(
+    ("cublas", "cublas_lt", "cudnn"), False
+)
+
+
+def _tactic_sources(text: str) -> str:
+    """Sort a list such as `+cublas,-cudnn`, and drop the items that only repeat a default."""
+    wanted: dict[str, bool] = {}
+    for item in filter(None, text.lower().replace(" ", "").replace("cublaslt", "cublas_lt").split(",")):
+        if item[0] not in "+-" or item[1:] not in TACTIC_SOURCES:
+            raise ValueError(f"write + or - before each source, and choose from {', '.join(TACTIC_SOURCES)}")
+        if wanted.setdefault(item[1:], item[0] == "+") != (item[0] == "+"):
+            raise ValueError(f"{item[1:]} is turned both on and off")
+    return ",".join("-+"[is_on] + name for name, is_on in sorted(wanted.items()) if is_on != TACTIC_SOURCES[name])
 
 
 _REFIT_NEEDS = {CLASSIC: Need(), RTX: Need(gpu="7.5")}
@@ -293,6 +320,44 @@ class BuilderOptions(Section):
     gpu_fallback: Annotated[bool, TensorRtSetting(flag="GPU_FALLBACK", trtexec=("--allowGPUFallback",))] = Field(
         False, description="In a build for the DLA, run the layers that the DLA lacks on the GPU."
     )
+    max_aux_streams: Annotated[
+        int | None,
+        BeforeValidator(_not_a_bool),
+        TensorRtSetting(attribute="max_aux_streams", trtexec=("--maxAuxStreams",)),
+    ] = Field(None, ge=0, lt=2**31, description="The most extra CUDA streams on which the engine runs layers at once.")
+    tactic_sources: Annotated[str, AfterValidator(_tactic_sources)] = Field(
+        "", description="Sources of kernels to turn on or off, such as `+cublas,-jit_convolutions`."
+    )
+    max_tactics: Annotated[int | None, _tuning("max_num_tactics", "--maxTactics", "10.6")] = Field(
+        None, ge=1, lt=2**31, description="The most kernels that TensorRT times for each layer."
+    )
+    tiling_optimization_level: Annotated[
+        int | None,
+        AfterValidator(lambda level: level or None),
+        _tuning("tiling_optimization_level", "--tilingOptimizationLevel", "10.8", enum="TilingOptimizationLevel"),
+    ] = Field(
+        None, ge=0, le=3, description="From 0 to 3. At a higher level TensorRT searches longer for a fast tiling."
+    )
+    l2_limit_for_tiling: Annotated[int | None, _tuning("l2_limit_for_tiling", "--l2LimitForTiling", "10.8")] = Field(
+        None, ge=0, lt=2**63, description="The bytes of the GPU's L2 cache that tiling may count on."
+    )
+    direct_io: Annotated[bool, TensorRtSetting(flag="DIRECT_IO", trtexec=("--directIO",))] = Field(
+        False, description="Fail rather than add a layer that changes the layout of an input or an output."
+    )
+    distributive_independence: Annotated[
+        bool,
+        TensorRtSetting(
+            flag="DISTRIBUTIVE_INDEPENDENCE",
+            trtexec=("--distributiveIndependence",),
+            needs={CLASSIC: Need("10.12"), RTX: Need()},
+        ),
+    ] = Field(False, description="Give equal samples in a batch exactly equal results, wherever they stand in it.")
+    aliased_plugin_io: Annotated[
+        bool, TensorRtSetting(preview="ALIASED_PLUGIN_IO_10_03", needs={CLASSIC: Need("10.3"), RTX: Need()})
+    ] = Field(False, description="Allow a plugin's output to share its memory with one of the plugin's inputs.")
+    runtime_activation_resize: Annotated[
+        bool, TensorRtSetting(preview="RUNTIME_ACTIVATION_RESIZE_10_10", needs={CLASSIC: Need("10.10"), RTX: Need()})
+    ] = Field(False, description="Allow the engine's scratch memory to be sized for the actual input shapes.")
     input_formats: _Formats = Field(
         {},
         description="The type and memory layout of the engine's inputs, such as `fp16:hwc8`, by name or by "
@@ -312,6 +377,15 @@ class BuilderOptions(Section):
     def requirements(cls) -> dict[str, Requirement]:
         """By name, for the options that not every TensorRT has."""
         return {name: Requirement(f"builder.{name}", it.needs, it.remark) for name, it in cls.settings() if it.needs}
+
+    def without_lacking(self, has: Callable[[Requirement], bool]) -> Self:
+        """These options without the tuning settings and the tactic sources that a TensorRT does not have."""
+        needs = self.requirements()
+        changes: dict[str, Any] = {name: None for name, it in self.settings() if it.is_tuning and not has(needs[name])}
+        if not has(Requirement("builder.tactic_sources", {CLASSIC: Need(before="11")})):
+            sources = filter(None, self.tactic_sources.split(","))
+            changes["tactic_sources"] = ",".join(item for item in sources if TACTIC_SOURCES[item[1:]])
+        return self.model_copy(update=changes)
 
     def is_default(self, name: str) -> bool:
         return bool(getattr(self, name) == type(self).model_fields[name].default)

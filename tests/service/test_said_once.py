@@ -15,7 +15,7 @@ FIELDS = """
     new_switch: Annotated[
         bool, TensorRtSetting(flag="DEBUG", trtexec=("--newSwitch",), needs={RTX: Need("1.2")})
     ] = Field(False, description="A new switch.")
-    new_number: Annotated[int | None, TensorRtSetting(attribute="max_aux_streams", trtexec=("--maxTactics",))] = Field(
+    new_number: Annotated[int | None, TensorRtSetting(attribute="max_aux_streams", trtexec=("--newNumber",))] = Field(
         None, description="A new number."
     )
 """
@@ -56,7 +56,7 @@ print(json.dumps({
     "option key": outcome(builder),
     "option refusal": outcome(builder, classic()),
     "config": [config.get_flag(trt.BuilderFlag.DEBUG), config.max_aux_streams],
-    "option line": translated("--newSwitch", "--maxTactics=2"),
+    "option line": translated("--newSwitch", "--newNumber=2"),
     "schema": Options.model_json_schema()["properties"]["precision"]["enum"],
     "precision key": outcome(int16, classic(L4), calibration_data=DIGEST),
     "without data": outcome(int16),

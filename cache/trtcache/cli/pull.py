@@ -1,7 +1,8 @@
 """`trtcache pull`, which the light install and the full install share."""
 
 import json
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Protocol
@@ -10,9 +11,9 @@ from typer import Argument, Option
 
 from trtcache.aliases import Node, alias_name
 from trtcache.cli.output import AsJson, print_warnings, progress_display, reported_failures, say
-from trtcache.client.checks import is_key
+from trtcache.client.checks import is_key, is_key_prefix
 from trtcache.client.files import OnProgress, check_output
-from trtcache.errors import InvalidOptionsError, listed
+from trtcache.errors import InvalidOptionsError, NotFoundError, UnavailableError, listed
 from trtcache.node import detect
 from trtcache.node.probe import Probe
 from trtcache.record import Record
@@ -34,6 +35,7 @@ class EngineSource(Protocol):
         self, engine: str | Record, path: Path, *, sha256: str | None = None, progress: OnProgress | None = None
     ) -> Record: ...
 
+    def engines(self, **filters: Any) -> Iterator[Record]: ...
     def forget_revision(self, alias: str) -> None: ...
 
 
@@ -56,7 +58,9 @@ class NodeFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class PullFlags:
-    name: Annotated[str, Argument(metavar="ALIAS|KEY", help="An alias such as detector:prod, or a full key.")]
+    name: Annotated[
+        str, Argument(metavar="ALIAS|KEY", help="An alias such as detector:prod, or a key or its first digits.")
+    ]
     output: Annotated[Path | None, Option("--output", "-o", help="The file to write. Default: NAME-TAG.engine.")] = None
     sha256: Annotated[str | None, Option(help="Fail unless the engine has this SHA-256.")] = None
     node: NodeFlags
@@ -81,6 +85,7 @@ def run_pull(flags: PullFlags, connection: AbstractContextManager[EngineSource])
         with connection as source, progress_display() as show:
             if flags.reset_revision:
                 source.forget_revision(name)
+            name = _with_full_key(source, name)
             found = name if is_key(name) else source.resolve(name, **node)
             if is_lean and not isinstance(found, str):
                 detect.check_lean_runtime(name, found.key_parts)
@@ -93,6 +98,16 @@ def run_pull(flags: PullFlags, connection: AbstractContextManager[EngineSource])
         print_warnings([f"The engine was not checked against the node's GPU, which is not known. Give {flag}."])
     say(f"Pulled {name}: {record.engine.size:,} bytes, {output}")
     print(record.model_dump_json(indent=2) if flags.as_json else record.key)
+
+
+def _with_full_key(source: EngineSource, name: str) -> str:
+    """The key that begins with `name`, or else the name unchanged."""
+    keys = []
+    with suppress(UnavailableError):  # During an outage, a local copy may still serve an alias of this name.
+        keys = [it.key for it in source.engines(q=name) if it.key.startswith(name)] if is_key_prefix(name) else []
+    if len(keys) > 1:
+        raise NotFoundError(f"{len(keys)} keys begin with {name}. Give more digits.")
+    return keys[0] if keys else name
 
 
 def _add_detected(stated: dict[str, Any], device: int | None) -> tuple[dict[str, Any], bool]:

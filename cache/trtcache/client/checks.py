@@ -54,3 +54,8 @@ def checked_keys(keys: AliasKeys) -> list[str] | dict[str, list[str]]:
         return [hex_digest(key) for key in ([own] if isinstance(own, str) else own)]
 
     return {member: listing(own) for member, own in keys.items()} if isinstance(keys, Mapping) else listing(keys)
+
+
+def is_key_prefix(text: str) -> bool:
+    """Whether the text could be a key that is shortened to its first digits."""
+    return re.fullmatch(r"[0-9a-f]{4,63}", text) is not None

@@ -184,7 +184,7 @@ def _requested_types(request: BuildRequest) -> list[str | None]:
 
 def _effective_builder_options(request: BuildRequest, model: ModelSummary, choice: Choice) -> BuilderOptions:
     """Refuse the options that this TensorRT lacks, and reset the options that have no effect to their defaults."""
-    builder = request.options.builder
+    builder = request.options.builder.without_lacking(choice.has)
     choice.require(PRECISIONS[request.options.precision].requirement)
     for name, requirement in builder.requirements().items():
         if not builder.is_default(name):

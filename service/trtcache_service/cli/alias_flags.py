@@ -1,13 +1,13 @@
 """Taking an alias in place of a key, in the commands that only read."""
 
-import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from trtcache.client.checks import is_key, is_key_prefix
 from trtcache.errors import InvalidOptionsError, NotFoundError, TargetUnavailableError
-from trtcache_service.cli.connection import expand_key
+from trtcache_service.cli.connection import key_or_alias
 
 if TYPE_CHECKING:
     from trtcache_service.local_cache import Cache
@@ -35,23 +35,19 @@ class AliasFlags:
 
     def key_of(self, cache: "Cache", text: str) -> str:
         """The key that begins with the text, or else the key of the engine that the alias of this name has."""
-        from trtcache.aliases import alias_name
-
-        start = text.strip().lower()
-        is_hex = re.fullmatch(r"[0-9a-f]{4,64}", start)
-        if is_hex and (len(start) == 64 or any(it.key.startswith(start) for it in cache.engines(q=start))):
-            return expand_key(cache, start)
-        node = {name.removeprefix("target_"): value for name, value in vars(self).items() if value is not None}
         try:
-            name = alias_name(text)
+            name = key_or_alias(cache, text)
         except InvalidOptionsError:
             raise NotFoundError(f"{text!r:.100} is not a key or an alias. `trtcache ls` shows both.") from None
+        if is_key(name):
+            return name
+        node = {field.removeprefix("target_"): value for field, value in vars(self).items() if value is not None}
         try:
             return cache.resolve(name, **node).key
         except NotFoundError as error:
             if error.extra.get("remedy") != "list_aliases":  # The alias exists, but its engine is gone.
                 raise
-            lack = "No keys begin with" if is_hex else "There is no key or alias"
+            lack = "No keys begin with" if is_key_prefix(name) else "There is no key or alias"
             advice = "A key needs at least its first four digits. `trtcache ls` shows the keys and the aliases."
             raise NotFoundError(f"{lack} {name}. {advice}") from None
         except TargetUnavailableError as error:

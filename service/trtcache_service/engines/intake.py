@@ -5,9 +5,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from trtcache.capabilities import title
 from trtcache.errors import BlobMissingError, InvalidCalibrationError, TooLargeError, UnavailableError
 from trtcache.keys.specs import SCALES_SUPPLIED, BuildSpec
-from trtcache.options import CalibrationOptions, QuantizationOptions
+from trtcache.options import BuilderOptions, CalibrationOptions, QuantizationOptions
 from trtcache.precisions import PRECISIONS
 from trtcache.request import OPTIONAL_PARTS, BuildRequest
 from trtcache.store.job import Job
@@ -117,6 +118,7 @@ class Intake:
             unused.append("remainder")
         if request.options.quantization.block_size != QuantizationOptions().block_size and not row.is_weights_only:
             unused.append("quantization.block_size")
+        notes += _lacking_settings(request.options.builder, spec) if spec.target else []
         if request.options.embed_plugins and not spec.plugins:
             notes.append("embed_plugins was not used: no plugins are named.")
         calibration = request.options.calibration
@@ -145,3 +147,13 @@ class Intake:
         except FileNotFoundError:
             self._paths()
             raise
+
+
+def _lacking_settings(asked: BuilderOptions, spec: BuildSpec) -> list[str]:
+    """A warning for each setting that was left out because this TensorRT does not have it."""
+    tuning = (name for name, it in asked.settings() if it.is_tuning)
+    lacking = [f"builder.{name}" for name in tuning if getattr(asked, name) != getattr(spec.builder, name)]
+    if sources := sorted(set(asked.tactic_sources.split(",")) - {"", *spec.builder.tactic_sources.split(",")}):
+        lacking.append(f"builder.tactic_sources {','.join(sources)}")
+    tensorrt = title(spec.engine_target.backend, spec.engine_target.version)
+    return [f"{name} was not used: {tensorrt} has no such setting." for name in lacking]

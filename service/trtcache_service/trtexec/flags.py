@@ -4,6 +4,7 @@ In the lists, a name that ends in `=` takes a value.
 """
 
 import difflib
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,7 +26,7 @@ _HONOURED = """
     onnx= saveEngine= exportLayerInfo= dumpLayerInfo skipInference buildOnly device=
     minShapes= optShapes= maxShapes= shapes= profile= useProfile= inputIOFormats= outputIOFormats=
     best stronglyTyped calib= precisionConstraints= layerPrecisions= layerOutputTypes=
-    memPoolSize= workspace= sparsity= excludeLeanRuntime
+    memPoolSize= workspace= sparsity= excludeLeanRuntime tacticSources= preview=
     hardwareCompatibilityLevel= runtimePlatform= computeCapabilities=
     plugins= staticPlugins= dynamicPlugins= setPluginsToSerialize=
 """
@@ -43,32 +44,38 @@ _IGNORED = {
         runtimeCacheFile=
     """,
     "trtcache times tactics its own way, and keeps its own timing cache": """
-        timingCacheFile= noBuilderCache noCompilationCache avgTiming= minTiming=
+        timingCacheFile= noBuilderCache noCompilationCache avgTiming= minTiming= errorOnTimingCacheMiss
     """,
     "the build's log and temporary files are in the cache": """
         verbose monitorMemory reportCapabilityDLA tempdir= tempfileControls=
     """,
     "engines always hold detailed layer information": "profilingVerbosity= nvtxMode=",
     "calibration takes its shapes from the data": "minShapesCalib= optShapesCalib= maxShapesCalib= calibProfile=",
-    "every build is like that": "explicitBatch explicitPrecision nativeInstanceNorm ni ignoreParsedPluginLibs",
+    "every build is like that": """
+        explicitBatch explicitPrecision nativeInstanceNorm ni ignoreParsedPluginLibs adjustForDLA
+    """,
+    "without a flag for another precision, the model keeps its own types": "fp32",
+    "it checks only a safety engine": "consistency",
+    "TensorRT 10 dropped it, and a lower --builderOptimizationLevel now shortens a build": "heuristic",
+    "trtcache leaves it to TensorRT how to implement a layer, which gives the same results": """
+        pluginInstanceNorm pi decomposableAttentions=
+    """,
+    "the engine is built for its target, with a GPU only if TensorRT needs one": "useGpu cpuOnly",
 }
 
 _REFUSED = {
-    "trtcache has no such builder setting. Leave it out": """
-        tacticSources= preview= maxAuxStreams= maxTactics= tilingOptimizationLevel= l2LimitForTiling= directIO
-        distributiveIndependence decomposableAttentions= errorOnTimingCacheMiss setBuildRoute= useRuntime=
-        pluginInstanceNorm pi enablePluginOverride
-    """,
+    "it chooses the runtime that loads an engine. To build for the lean one, give --versionCompatible": "useRuntime=",
+    "no plugin replaces a standard operator here. Give the node an operator of its own": "enablePluginOverride",
     "trtcache marks no debug tensors. Make them outputs of the model": "markDebug= markUnfusedTensorsAsDebugTensors",
     "of the DLA's settings, trtcache has --useDLACore and --allowGPUFallback alone": """
-        layerDeviceTypes= buildDLAStandalone adjustForDLA uint8AsymmetricQuantizationDLA
+        layerDeviceTypes= buildDLAStandalone uint8AsymmetricQuantizationDLA
     """,
     "trtcache builds no safety engines. Use trtexec for those": """
-        safe restricted consistency dumpKernelText safetyPlugins= remoteAutoTuningConfig= cpuOnly
+        safe restricted dumpKernelText safetyPlugins= remoteAutoTuningConfig=
     """,
     "trtcache does not search build routes. Use trtexec for that": """
         tuneBuildRoutes= tuneBuildRouteFile= tuningSearch= tuningTimeOut= tuningCacheFile= tuningResultFile= continue
-        dryRun helpBuildRoute saveAllEngines
+        dryRun helpBuildRoute saveAllEngines setBuildRoute=
     """,
     "that check would not run, and so could not fail. Give --validation-data in its place": """
         loadRefOutputs= refPair= accuracyAlgorithm= accuracyThreshold= atol= rtol=
@@ -78,24 +85,13 @@ _REFUSED = {
     """,
     "trtcache reads ONNX alone. Convert the model, and give --onnx": "uff= uffInput= uffNHWC model= deploy= output=",
     "an ONNX model's batch is one of its axes. Give --minShapes, --optShapes and --maxShapes": "maxBatch= batch=",
-    "TensorRT 10 dropped it. Give --builderOptimizationLevel=2": "heuristic",
-    "the key must name the GPU. Give --computeCapabilities, such as 89": "useGpu",
 }
 
-# Values that ask for what TensorRT 10 and later do anyway. A flag may join several with commas.
-_DEFAULTS = {
-    "--tacticSources": "-cublas -cublaslt -cublas_lt -cudnn +edge_mask_convolutions +jit_convolutions",
-    "--preview": """
-        +fasterdynamicshapes0805 +disableexternaltacticsourcesforcore0805 +profilesharing0806
-        -aliasedpluginio1003 -runtimeactivationresize
-    """,
-    "--maxAuxStreams": "-1",
-    "--maxTactics": "-1",
-    "--tilingOptimizationLevel": "0",
-    "--l2LimitForTiling": "-1",
-    "--useRuntime": "full",
-    "--profilingVerbosity": "detailed",
-}
+# Values that ask for what happens anyway.
+_DEFAULTS = {"--useRuntime": "full", "--profilingVerbosity": "detailed", "--maxBatch": "1", "--batch": "1"}
+# Flags that differ in one of these words or in a digit are spelt alike, but mean different things.
+_MEANING = re.compile(r"^--no|min|max|opt|input|output|load|save|dump|export|calib|static|dynamic|layer|ref|[0-9]")
+_FORM = "Flags are written as --onnx=model.onnx. Give options that trtexec has no flag for in --options=FILE."
 
 
 def _flags(words: str, handling: Literal["honoured", "ignored", "refused"], reason: str = "") -> list[Flag]:
@@ -123,10 +119,18 @@ FLAGS = {
 def find_flag(name: str) -> Flag:
     if flag := FLAGS.get(name.lower()):
         return flag
-    nearest = difflib.get_close_matches(name[:100].lower(), FLAGS, n=1, cutoff=0.7)
-    remedy = f"Did you mean {FLAGS[nearest[0]].name}?" if nearest else "Flags are written as --onnx=model.onnx."
+    remedy = f"Did you mean {meant.name}?" if (meant := _misspelt(name[:100].lower())) else _FORM
     raise InvalidOptionsError(f"{name!r:.200} is no flag of trtexec that trtcache knows. {remedy}")
 
 
+def _misspelt(name: str) -> Flag | None:
+    """The one flag that `name` is a slip of the pen for, or None."""
+    name = "--" + re.sub(r"[-_]", "", name)
+    meaning = sorted(_MEANING.findall(name))
+    alike = [known for known in FLAGS if sorted(_MEANING.findall(known)) == meaning]
+    nearest = difflib.get_close_matches(name[2:], [known[2:] for known in alike], n=1, cutoff=0.75)
+    return FLAGS[f"--{nearest[0]}"] if nearest and (len(name) > 6 or sorted(nearest[0]) == sorted(name[2:])) else None
+
+
 def is_default(flag: Flag, value: str) -> bool:
-    return set(value.lower().split(",")) <= set(_DEFAULTS.get(flag.name, "").split())
+    return value.lower() == _DEFAULTS.get(flag.name)

@@ -14,6 +14,11 @@ from trtcache_service.trtexec.precision import set_precision
 from trtcache_service.trtexec.shapes import set_profiles, shape_flags
 
 _LEVELS = {"none": "none", "ampere+": "ampere_plus", "sameComputeCapability": "same_compute_capability"}
+# The option for each preview feature, or None for a feature of TensorRT 8 that is always on now.
+_PREVIEWS = {"aliasedpluginio1003": "aliased_plugin_io", "runtimeactivationresize": "runtime_activation_resize"} | (
+    dict.fromkeys(("fasterdynamicshapes0805", "disableexternaltacticsourcesforcore0805", "profilesharing0806"))
+)
+_DLA_POOLS = ("dlasram", "dlalocaldram", "dlaglobaldram")
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?) ?(?:(b)|([kmg])(?:i?b)?)?")
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
@@ -22,6 +27,7 @@ def translate(line: Line, model: ModelFacts) -> Path | None:
     """Fill in the line's options and notes. Return the path of the calibration table, if one is used."""
     set_profiles(line, model)
     _set_builder(line)
+    _set_previews(line)
     _set_workspace(line)
     _set_target(line)
     _set_formats(line, model)
@@ -36,19 +42,36 @@ def _set_builder(line: Line) -> None:
             line.set(f"builder.{name}", not default, flag)
         elif (number := line.number(flag)) != -1:  # To trtexec, -1 means "not set".
             line.set(f"builder.{name}", number, flag)
+    if sources := line.values("--tacticSources"):
+        line.set("builder.tactic_sources", ",".join(sources), "--tacticSources")
     if sparsity := line.choice("--sparsity", {word: word for word in ("disable", "enable", "force")}):
         if sparsity == "force":
             raise refusal("--sparsity=force", "it overwrites half of the weights with zeros. Give --sparsity=enable")
         line.set("builder.sparsity", sparsity == "enable", "--sparsity")
 
 
+def _set_previews(line: Line) -> None:
+    for item in filter(None, ",".join(line.values("--preview")).split(",")):
+        if item[0] not in "+-" or (feature := item[1:].lower()) not in _PREVIEWS:
+            raise InvalidOptionsError(
+                f"--preview has {item!r:.100}. Write + or - before aliasedPluginIO1003 or runtimeActivationResize."
+            )
+        if option := _PREVIEWS[feature]:
+            line.set(f"builder.{option}", item[0] == "+", "--preview")
+        elif item[0] == "-":
+            line.notes.append(f"--preview={item} ignored: TensorRT 10 and later cannot turn this feature off.")
+
+
 def _set_workspace(line: Line) -> None:
     flag, size = "--workspace", line.value("--workspace")
     pools = named_values("--memPoolSize", ",".join(line.values("--memPoolSize")), "workspace:4096")
     for pool, text in pools.items():
-        if pool.lower() != "workspace":
+        if pool.lower() == "workspace":
+            flag, size = "--memPoolSize", text
+        elif pool.lower() in _DLA_POOLS and "builder.dla_core" not in line.options:
+            line.notes.append(f"--memPoolSize={pool} ignored: the line does not build for a DLA.")
+        else:
             raise refusal("--memPoolSize", f"trtcache limits the pool workspace alone. Leave {pool!r:.100} out")
-        flag, size = "--memPoolSize", text
     if size is None:
         return
     if (match := _SIZE.fullmatch(size.strip().lower())) is None:
@@ -112,5 +135,6 @@ def in_trtexec_terms(error: TrtcacheError, line: Line) -> TrtcacheError:
             if re.search(rf"\b{option.rpartition('.')[2].replace('_', '[_ ]')}\b", error.detail)
         ]
         detail = f"{error.detail} On this line, {listed(origins)}." if origins else error.detail
+    detail = detail.replace("in the option `plugins`, or with --plugin.", "in --staticPlugins.")
     error.detail, error.args = detail, (detail,)
     return error

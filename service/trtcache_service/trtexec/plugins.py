@@ -1,13 +1,37 @@
-"""Matching the plugin paths of a trtexec line to files in the plugin directory, from which alone builds load."""
+"""Matching the plugin paths of a trtexec line to files in a plugin directory, from which alone builds load."""
 
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 
 from trtcache.client.files import file_sha256
 from trtcache.errors import PluginError, listed
+from trtcache_service.build.plugins.files import PluginDirectory
 from trtcache_service.trtexec.line import Line, home_path, refusal
 
 _EMBED = "--setPluginsToSerialize"
 _FLAGS = ("--staticPlugins", "--dynamicPlugins", "--plugins", _EMBED)
+
+
+@contextmanager
+def local_plugin_dir(line: Line, configured: Callable[[], Path | None]) -> Iterator[Path | None]:
+    """Yield a plugin directory that has the line's files, or None if the configured directory is enough.
+
+    This is only for the local cache, whose user may load any file. The directory holds links to the named files, and
+    to the files beside them, which they may depend on.
+    """
+    paths = [path for text in line.values(*_FLAGS) if (path := home_path(text).absolute()).is_file()]
+    folder = configured() if paths else None
+    installed = [folder / name for name in PluginDirectory(folder).names()] if folder else []
+    if set(map(file_sha256, paths)) <= set(map(file_sha256, installed)):
+        yield None
+        return
+    beside = [path.with_name(name) for path in paths for name in PluginDirectory(path.parent).names()]
+    with tempfile.TemporaryDirectory(prefix="trtcache-plugins-") as links:
+        for name, path in {path.name: path for path in reversed([*paths, *beside, *installed])}.items():
+            Path(links, name).symlink_to(path.absolute())
+        yield Path(links)
 
 
 def set_plugins(line: Line, installed: Callable[[], Mapping[str, str | None]], place: str) -> None:

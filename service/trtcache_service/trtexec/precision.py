@@ -54,10 +54,10 @@ def set_precision(line: Line, model: ModelFacts) -> Path | None:
             f"{listed(others)} ignored: an engine has one quantized type, and the line allows {precision.upper()}."
         )
     if "--bf16" in flags[1:]:
+        reason = "an engine has one 16-bit type, and the line allows FP16"
         if not has_fp16:
-            reason = f"beside {precision.upper()}, the other layers run in FP32 or FP16. Give --fp16, or leave it out"
-            raise refusal("--bf16", reason)
-        line.notes.append("--bf16 ignored: an engine has one 16-bit type, and the line allows FP16.")
+            reason = f"beside {precision.upper()}, the other layers run in FP32, or with --fp16 in FP16"
+        line.notes.append(f"--bf16 ignored: {reason}.")
     _set_kept_layers(line, model, precision, remainder)
     return _table(line, precision)
 
@@ -147,15 +147,14 @@ def _kept_by(
         if not (wanted := asked_types[pattern] - default_types):
             continue
         if not matches and pattern not in known:
-            if is_binding and not is_glob:
-                examples = listed(map(repr, model.node_names[:3])) or "no names"
-                raise refusal(flag, f"the model has no node {pattern!r:.200}. Its nodes have, for example, {examples}")
             line.notes.append(f"{flag} has {pattern!r:.200}, which matches no node of the model.")
         if claimed and (others := wanted - {"fp32"}):
             reason = (
                 f"{pattern!r:.200} cannot run in {min(others)}, as a layer has the line's precision or stays in fp32"
             )
-            if is_binding or pattern == "*":
+            # Such a line protects a layer from quantization, and FP32 does that at least as well as 16 bits.
+            is_safer = PRECISIONS[line.options.get("precision", "fp32")].is_quantized and others <= {"fp16", "bf16"}
+            if (is_binding and not is_safer) or pattern == "*":
                 raise refusal(flag, f"{reason}. Write fp32 for it, or change the line's precision")
             line.notes.append(f"{flag}: {reason}. It stays in fp32.")
         if claimed and "precision" in line.options:

@@ -2,20 +2,21 @@
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trtcache.client.files import OnProgress, check_output, file_sha256, replacing
-from trtcache.errors import InvalidOptionsError, PluginError, TargetUnavailableError, TrtcacheError, listed
+from trtcache.errors import InvalidOptionsError, TargetUnavailableError, TrtcacheError, listed
 from trtcache.record import Record
 from trtcache.request import read_options
+from trtcache_service.build.plugins.files import PluginDirectory
 from trtcache_service.sources import submission_of
 from trtcache_service.trtexec.line import Line, home_path
 from trtcache_service.trtexec.model import ModelFacts
 from trtcache_service.trtexec.options import in_trtexec_terms, translate
-from trtcache_service.trtexec.plugins import set_plugins
+from trtcache_service.trtexec.plugins import local_plugin_dir, set_plugins
 from trtcache_service.trtexec.precision import layer_warnings
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ _OUTPUTS = ("--saveEngine", "--exportLayerInfo")
 class Setup:
     """What `trtcache trtexec` is given beside trtexec's own flags."""
 
-    open_cache: Callable[[], AbstractContextManager["Cache"]]
+    open_cache: Callable[[Path | None], AbstractContextManager["Cache"]]  # It takes the plugin directory.
     is_local: bool
     plugin_dir: Path | None
     options_file: Path | None
@@ -60,9 +61,10 @@ def _run(line: Line, setup: Setup) -> Outcome:
     table = translate(line, ModelFacts(model))
     if wants_layers := line.first_of("--exportLayerInfo", "--dumpLayerInfo"):
         line.set("inspector_serialize", True, wants_layers)
-    with setup.open_cache() as cache:
+    own_plugins = local_plugin_dir(line, lambda: _plugin_dir(setup.plugin_dir)) if setup.is_local else nullcontext()
+    with own_plugins as own, setup.open_cache(plugin_dir := own or setup.plugin_dir) as cache:
         where = "the plugin directory" if setup.is_local else "the service's plugin directory"
-        set_plugins(line, lambda: _installed_plugins(cache, setup.plugin_dir), where)
+        set_plugins(line, lambda: _installed_plugins(cache, plugin_dir), where)
         _choose_device(line, cache, is_local=setup.is_local)
         for note in line.notes:
             setup.on_note(note)
@@ -88,13 +90,16 @@ def _installed_plugins(cache: "Cache", plugin_dir: Path | None) -> Mapping[str, 
     if isinstance(cache, Client):
         return {it["name"]: it["sha256"] for it in cache.plugins()}
 
-    from trtcache_service.build.plugins.files import PluginDirectory
+    # The plugin catalogue is not used, because it would first load each plugin in a process of its own.
+    if (folder := _plugin_dir(plugin_dir)) is None:
+        return {}
+    return {name: file_sha256(folder / name) for name in PluginDirectory(folder).names()}
+
+
+def _plugin_dir(flag: Path | None) -> Path | None:
     from trtcache_service.settings import Settings
 
-    # The plugin catalogue is not used, because it would first load each plugin in a process of its own.
-    if (folder := Settings.from_flags(plugin_dir=plugin_dir).plugin_dir) is None:
-        raise PluginError("Plugins are loaded from the plugin directory alone. Give their folder in --plugin-dir.")
-    return {name: file_sha256(folder / name) for name in PluginDirectory(folder).names()}
+    return Settings.from_flags(plugin_dir=flag).plugin_dir
 
 
 def _choose_device(line: Line, cache: "Cache", *, is_local: bool) -> None:

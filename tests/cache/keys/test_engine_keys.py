@@ -35,6 +35,11 @@ def test_each_option_changed_alone_gives_its_own_key():
 def test_each_builder_option_gives_its_own_key_with_classic_tensorrt():
     changes = [{}, *({name: value} for name, value in (BUILDER_CHANGES | CLASSIC_CHANGES).items())]
     changes.append({"dla_core": 0, "gpu_fallback": True})
+    changes += [{name: 1} for name in ("max_aux_streams", "max_tactics", "tiling_optimization_level")]
+    changes += [{"l2_limit_for_tiling": 1}, {"tactic_sources": "-jit_convolutions"}, {"direct_io": True}]
+    changes += [
+        {name: True} for name in ("distributive_independence", "aliased_plugin_io", "runtime_activation_resize")
+    ]
     assert set().union(*changes) == BuilderOptions.model_fields.keys()
     orin = classic(ORIN, version="11.4.1.2")
     assert len({key({"builder": builder}, available=orin) for builder in changes}) == len(changes)

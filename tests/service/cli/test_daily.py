@@ -91,6 +91,8 @@ def test_an_alias_stands_for_a_key_in_commands_that_read(either, stored):
     assert "--compute-capability" in either("log", f"{suite}:prod", status=1)
     assert either("log", f"{suite}:prod", "--compute-capability", "8.6") == either("log", keys["ranker"][:8], "-f")
     assert either("diff", f"{suite}:one", keys["ranker"][:8], "--json")["keys"] == [keys["half"], keys["ranker"]]
+    either("export", f"{suite}:one", "--format", "ort", "-o", "one.tar")
+    assert either("pull", keys["half"][:10], "--no-detect", "--json")["key"] == keys["half"]
     assert "no key or alias nothing:here" in either("info", "nothing:here", status=1)
     assert "is not a key" in either("rm", f"{suite}:one", status=1)
 

@@ -108,5 +108,8 @@ def test_a_plugin_is_found_in_the_directory_by_its_bytes(tmp_path, monkeypatch):
             result = invoke("trtexec", "--onnx=model.onnx", f"--staticPlugins={own}", *place)
             assert result.stdout == f"{key}\n", result.output
         own.write_bytes(own.read_bytes() + b"\n")
-        for place in places:
-            assert "has other bytes" in invoke("trtexec", "--onnx=model.onnx", f"--plugins={own}", *place).stderr
+        assert "has other bytes" in invoke("trtexec", "--onnx=model.onnx", f"--plugins={own}").stderr
+        # On the local cache the path itself is taken, with or without a plugin directory.
+        local = [invoke("trtexec", "--onnx=model.onnx", f"--plugins={own}", *it) for it in (places[1][:2], places[1])]
+        assert [it.exit_code for it in local] == [0, 0], local[0].output
+        assert local[0].stdout == local[1].stdout != f"{key}\n"

@@ -1,5 +1,6 @@
 """A line against the options that a person would write for it, by key, with no build."""
 
+import re
 import shlex
 
 import numpy as np
@@ -165,6 +166,14 @@ HALF = {"precision": "fp16"}
         ("--useDLACore=-1 --builderOptimizationLevel=-1 --sparsity=disable --runtimePlatform=SameAsBuild", {}),
         ("--tacticSources=-CUBLAS,-cuDNN --preview=+fasterDynamicShapes0805 --maxAuxStreams=-1 --calib= ''", {}),
         ("'--fp16\r' --FP16", HALF),
+        (f"--fp16 {OBEY} --layerPrecisions=add:fp32,gone:fp32", HALF | {"keep_float": ["add"]}),
+        (f"--int8 --calib=calib.cache {OBEY} --layerPrecisions=*1]:fp16", INT8 | {"keep_float": ["/head/fc[1]"]}),
+        ("--int8 --bf16 --calib=calib.cache", INT8),
+        ("--maxAuxStreams=0 --directIO", {"builder": {"max_aux_streams": 0, "direct_io": True}}),
+        ("--tacticSources=-cublasLt,+CUBLAS,-JIT_CONVOLUTIONS", {"builder": {"tactic_sources": "-jit_convolutions"}}),
+        ("--maxTactics=4 --tilingOptimizationLevel=2", {"builder": {"max_tactics": 4, "tiling_optimization_level": 2}}),
+        ("--preview=+aliasedPluginIO1003,-fasterDynamicShapes0805", {"builder": {"aliased_plugin_io": True}}),
+        ("--fp32 --heuristic --useGpu --maxBatch=1 --memPoolSize=dlaSRAM:1 --tilingOptimizationLevel=0", {}),
     ],
 )
 def test_flags_give_the_key_of_the_equal_options(read, key_of, flags, options):
@@ -196,8 +205,37 @@ def test_the_types_of_layers_are_ignored_without_constraints(read, constraints, 
 
 def test_all_refusals_come_at_once(read):
     with pytest.raises(InvalidOptionsError) as caught:
-        read("--safe --fp16 --tacticSources=-CUBLAS,+CUDNN --maxAuxStreams=2 --loadEngine=a")
-    assert sorted(caught.value.extra["flags"]) == ["--loadEngine", "--maxAuxStreams", "--safe", "--tacticSources"]
+        read("--safe --fp16 --markDebug=a --loadEngine=a")
+    assert sorted(caught.value.extra["flags"]) == ["--loadEngine", "--markDebug", "--safe"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *(
+            (it, None)
+            for it in [
+                "--fp64",
+                "--int16",
+                "--noFP16",
+                "--TF32",
+                "--precision",
+                "--loadOutputs",
+                "--inputShapes",
+                "--dla",
+            ]
+        ),
+        *((it, None) for it in ["--maxWorkspace", "--noRefit", "--saveOutputs", "--loadModel", "--tf16"]),
+        ("--minShape", "--minShapes"),
+        ("--save-engine", "--saveEngine"),
+        ("-onnx", "--onnx"),
+        ("--layerPrecision", "--layerPrecisions"),
+    ],
+)
+def test_a_hint_never_suggests_a_flag_with_another_meaning(typed, meant):
+    with pytest.raises(InvalidOptionsError) as caught:
+        Line([typed])
+    assert re.findall(r"Did you mean (.*)\?", caught.value.detail) == ([meant] if meant else [])
 
 
 @pytest.mark.parametrize(
@@ -212,15 +250,14 @@ def test_all_refusals_come_at_once(read):
         ("--builderOptimizationLevel=high", "whole number"),
         ("--sparsity=force", "--sparsity=force cannot"),
         ("--sparsity=yes", "disable, enable, force"),
-        ("--memPoolSize=workspace:1,dlaSRAM:1", "--memPoolSize cannot.*dlaSRAM"),
+        ("--useDLACore=0 --memPoolSize=workspace:1,dlaSRAM:1", "--memPoolSize cannot.*dlaSRAM"),
         ("--memPoolSize=4096", "workspace:4096"),
         ("--memPoolSize=workspace:-1", "size '-1'"),
         ("--vc --excludeLeanRuntime", "--excludeLeanRuntime cannot"),
-        ("--int8 --bf16", "--bf16 cannot"),
+        ("--preview=+new", "Write \\+ or - before"),
         ("--best --stronglyTyped", "Give one"),
         (f"{OBEY} --layerPrecisions=add:fp16", "--layerPrecisions cannot.*'add' cannot run in fp16"),
-        ("--best --precisionConstraints=obey --layerPrecisions=add:fp16", "cannot run in fp16"),
-        (f"--fp16 {OBEY} --layerPrecisions=ad:fp32", "no node 'ad'"),
+        (f"--best {OBEY} --layerPrecisions=*:fp16", "cannot run in fp16"),
         (f"--fp16 {OBEY} --layerPrecisions=add:float", "type 'float'"),
         ("--inputIOFormats=chw,chw,chw", "3 formats.*'in:0', 'b,c'"),
         ("--shapes=x:1,3,224", "not NAME:VALUE"),

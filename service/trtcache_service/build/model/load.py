@@ -18,6 +18,7 @@ from trtcache.store.job import Job
 from trtcache.store.store import Store
 from trtcache_calibration.lowering.selection import match_table, select_nodes
 from trtcache_calibration.tables.formats import MAX_TABLE_BYTES, read_table
+from trtcache_service.build.model.biases import fold_int32_biases
 from trtcache_service.build.model.normalise import normalised
 
 
@@ -42,6 +43,7 @@ def load_job(store: Store, job: Job) -> LoadedModel:
     found, accepted = loaded.summary, job.spec
     if any(getattr(found, name) != getattr(accepted, name) for name in ("graph_hash", "tensor_names", "node_names")):
         store.uploads.verify(digests)
+    fold_int32_biases(loaded.model)
     # TensorRT takes an input with no shape for a scalar. Its profile says what it is.
     for value in loaded.model.graph.inputs:
         if value.shape is None and job.spec.profiles:

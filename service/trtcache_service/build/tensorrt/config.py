@@ -36,7 +36,12 @@ def _set_options(trt: Any, config: Any, options: BuilderOptions) -> None:
         if setting.flag and (value or not options.is_default(name)):
             (config.set_flag if value else config.clear_flag)(getattr(trt.BuilderFlag, setting.flag))
         if setting.attribute and value is not None:
-            setattr(config, setting.attribute, value)
+            setattr(config, setting.attribute, getattr(trt, setting.enum)(value) if setting.enum else value)
+        if setting.preview and value:
+            config.set_preview_feature(getattr(trt.PreviewFeature, setting.preview), True)
+    for item in filter(None, options.tactic_sources.split(",")):
+        sources, bit = config.get_tactic_sources(), 1 << int(getattr(trt.TacticSource, item[1:].upper()))
+        config.set_tactic_sources(sources | bit if item[0] == "+" else sources & ~bit)
     if (
         options.strip_weights and not options.refit
     ):  # The engine will be refitted with the weights that it was built from.

@@ -12,7 +12,8 @@ from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_warnings, progress_display, reported_failures
 from trtcache.client.files import check_output, write_output
 from trtcache.errors import InvalidOptionsError
-from trtcache_service.cli.connection import CacheLocation, expand_key, key_or_alias
+from trtcache_service.cli.alias_flags import AliasFlags
+from trtcache_service.cli.connection import CacheLocation, key_or_alias
 from trtcache_service.cli.flags import common
 
 _OUTPUT_HELP = "A .tar to write, or a folder to unpack into. Default: NAME-FORMAT.tar."
@@ -21,9 +22,7 @@ _OUTPUT_HELP = "A .tar to write, or a folder to unpack into. Default: NAME-FORMA
 @with_flag_groups
 def export(
     *,
-    key: Annotated[
-        str, Argument(metavar="KEY|ALIAS", help="An engine's key or its first digits. With oci, also an alias.")
-    ],
+    key: Annotated[str, Argument(metavar="KEY|ALIAS", help="A key or its first digits, or an alias.")],
     format: Annotated[
         Literal["triton", "ort", "oci"],
         Option(case_sensitive=False, help="triton (classic TensorRT only), ort for ONNX Runtime, or oci for `import`."),
@@ -31,6 +30,7 @@ def export(
     output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None,
     name: Annotated[str, Option(help="The model's name in the export.")] = "model",
     batching: Annotated[bool, Option(help="Tell Triton that the first axis is the batch.")] = True,
+    alias: AliasFlags,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
@@ -40,7 +40,7 @@ def export(
         is_archive = format == "oci"  # It is imported as one file, so it is never unpacked.
         is_tar = is_archive or (not output.is_dir() and (output.exists() or output.suffix.lower() == ".tar"))
         check_output(output, [], may_be_folder=not is_archive)
-        key = key_or_alias(cache, key) if is_archive else expand_key(cache, key)
+        key = key_or_alias(cache, key) if is_archive else alias.key_of(cache, key)
         how = dict[str, Any](name=name, batching=batching, progress=show)
         if is_tar:
             cache.export(key, output, format, **how)

@@ -50,7 +50,7 @@ def trtexec(
         raise typer.Exit(0 if flags else 2)
     with reported_failures(as_json=as_json), progress_display() as show:
         setup = Setup(
-            open_cache=lambda: location.open(plugin_dir=plugin_dir, backend=backend),
+            open_cache=lambda folder: location.open(plugin_dir=folder, backend=backend),
             is_local=location.address is None,
             plugin_dir=plugin_dir,
             options_file=options,

@@ -39,6 +39,7 @@ _FORMAT_HELP = (
     "The type and memory layout of an {0}, such as fp16, hwc or fp16:hwc8. Write NAME=FORMAT with a name or a glob, "
     "or FORMAT for all. Repeat it for several."
 )
+_TACTIC_HELP = "Sources of kernels to turn on or off, such as --tactic-sources=+cublas,-jit_convolutions."
 _REPEAT = "Repeat it for several."
 
 _Text = str | None
@@ -157,6 +158,7 @@ class BuilderFlags:
     shape: Annotated[_Texts, Option(help=_SHAPE_HELP)] = None
     profile: Annotated[_Texts, Option(help=f"A whole optimization profile as JSON. {_REPEAT}")] = None
     plain: _PlainBuilderFlags
+    tactic_sources: Annotated[_Text, Option(help=_TACTIC_HELP)] = None
     input_format: Annotated[_Texts, Option(help=_FORMAT_HELP.format("input"))] = None
     output_format: Annotated[_Texts, Option(help=_FORMAT_HELP.format("output"))] = None
 
@@ -164,6 +166,7 @@ class BuilderFlags:
         return {f"builder.{name}": value for name, value in _given(self.plain).items()} | {
             "dims": parse_dims(self.dim or []),
             "profiles": parse_profiles(self.shape or [], self.profile or []),
+            "builder.tactic_sources": self.tactic_sources,
             "builder.input_formats": parse_formats(self.input_format or [], "--input-format"),
             "builder.output_formats": parse_formats(self.output_format or [], "--output-format"),
         }

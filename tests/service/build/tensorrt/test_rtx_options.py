@@ -1,11 +1,15 @@
 """The options of classic TensorRT that TensorRT-RTX has too, in real builds."""
 
 import pytest
+import tensorrt_rtx as trt
 from onnx import TensorProto, helper
 
 from tests.support import models
 from tests.support.machine import H100, L4
 from tests.support.server import Server, problem
+from trtcache.options import BuilderOptions
+from trtcache.target import Target
+from trtcache_service.build.tensorrt.config import create_config
 
 
 def io_tensors(server, record):
@@ -53,3 +57,22 @@ def test_with_a_gpu_an_rtx_engine_must_load_unless_it_is_for_another(machine, tm
         assert "The new engine does not load" in problem(server.post(models.dense()), 422, "build_failed")
         record = server.build(models.dense(), {"target": {"compute_capability": 86}})
         assert server.get(record, "info").json()["trtcache"]["source"] == "build_log"
+
+
+def test_tuning_settings_are_applied_or_left_out_with_a_warning(server):
+    model = models.dense()
+    applied = {"max_aux_streams": 0, "tactic_sources": "-jit_convolutions", "runtime_activation_resize": True}
+    applied |= {"direct_io": True, "distributive_independence": True, "aliased_plugin_io": True}
+    record = server.build(
+        model, {"builder": applied | {"tactic_sources": "+CUBLAS,-jit_convolutions", "max_tactics": 2}}
+    )
+    assert record["key_parts"]["options"]["builder"] == applied
+    unused = [it.partition(" was not used")[0] for it in record["warnings"]]
+    assert unused == ["builder.max_tactics", "builder.tactic_sources +cublas"]
+
+    options = BuilderOptions(**applied, tiling_optimization_level=2, max_tactics=2)
+    config = create_config(trt, trt.Builder(trt.Logger()), options, Target(**record["target"]))
+    assert (config.max_aux_streams, config.max_num_tactics) == (0, 2)
+    assert config.get_tactic_sources() == 1 << int(trt.TacticSource.EDGE_MASK_CONVOLUTIONS)
+    assert config.tiling_optimization_level == trt.TilingOptimizationLevel.MODERATE
+    assert config.get_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10)
