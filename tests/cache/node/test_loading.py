@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.support import models
+from tests.support import models, signing
 from tests.support.machine import DRIVER, ELEVEN, H100, L4, TEN, Machine
 from tests.support.server import Server
 from trtcache import Client, errors
@@ -53,6 +53,18 @@ def load(tmp_path):
         return json.loads(subprocess.check_output(command, env=os.environ | own | variables).splitlines()[-1])
 
     return run
+
+
+def test_only_a_signed_engine_reaches_tensorrt(machine, load, tmp_path):
+    machine.become(TEN, (L4,))
+    node = machine.environment | {"TRTCACHE_VERIFY_KEY": str(signing.key_pair().public)}
+    with Server(tmp_path, f"--signing-key={signing.key_pair().private}", **machine.environment) as server:
+        url, (good, swapped) = server.client.base_url, (server.build(models.dense())["key"] for _ in range(2))
+        for name, key in (("good", good), ("swapped", swapped)):
+            server.client.put(f"/aliases/{name}", json={"keys": [key]}).raise_for_status()
+        signing.swap_engine(server.cache, swapped)
+        loaded, *refused = load(url, "good", "swapped", swapped, **node)
+    assert (loaded, [it["code"] for it in refused]) == ({"gpu": 0, "tensors": 2}, ["signature_invalid"] * 2)
 
 
 def test_an_alias_gives_the_engine_of_the_current_gpu(machine, driver, load, tmp_path):
