@@ -15,10 +15,10 @@ _MAX_SHAPE_VALUES = 64  # TensorRT's limit on the volume of a shape tensor
 
 
 def normalise_profiles(
-    profiles: Sequence[Profile], dims: Mapping[str, DimRange], inputs: Sequence[InputSpec]
+    profiles: Sequence[Profile], inputs: Sequence[InputSpec], dims: Mapping[str, DimRange] | None = None
 ) -> list[Profile]:
     """Return the profiles in their long form, with exact names and all three bounds, as keys and builds use them."""
-    specs = {spec.name: spec for spec in inputs}
+    specs, dims = {spec.name: spec for spec in inputs}, dims or {}
     check_dimension_names(dims, inputs)
     normalised = []
     for index, written in enumerate(profiles or [{}]):

@@ -60,7 +60,7 @@ def resolve_build(
     choice = choose(sources, request.options.target, types or ())
     builder = _effective_builder_options(request, model, choice)
     dims = {name: DimRange(*sizes) for name, sizes in request.options.dims.items()}
-    profiles = normalise_profiles(request.options.profiles, dims, model.inputs)
+    profiles = normalise_profiles(request.options.profiles, model.inputs, dims)
     options = request.options.model_copy(update={"builder": builder}).keyed_as_written()
     if profiles:
         options["profiles"] = [{name: it.model_dump() for name, it in profile.items()} for profile in profiles]
