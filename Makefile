@@ -7,7 +7,7 @@ INSTALL := $(INSTALLER) --quiet --constraint constraints.txt
 # Modules are compiled when first used, and only once: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-fleet test-tools test-wheel lint bench clean
+.PHONY: serve test test-fleet test-tools test-upgrade test-wheel lint bench clean
 
 # Flags for the service go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.runtime
@@ -27,6 +27,16 @@ test-tools: $(VENV)/.dev
 # Installs the full wheel and the light install in new environments, and uses them.
 test-wheel: $(VENV)/.dev
 	$(BIN)/pytest -m wheel tests/test_wheel.py
+
+# Rebuilds engines of TensorRT-RTX 1.6 with 1.7. The older release takes 230 MB in a folder of its own.
+OLD_TENSORRT := $(VENV)/tensorrt-rtx-1.6
+test-upgrade: $(VENV)/.dev $(OLD_TENSORRT)/.installed
+	OLD_TENSORRT=$(OLD_TENSORRT) $(BIN)/pytest -m upgrade tests/test_upgrade.py
+
+$(OLD_TENSORRT)/.installed: | $(VENV)/.dev
+	$(INSTALLER) --quiet --no-deps --target $(@D) \
+		$(addsuffix ==1.6.1.120,tensorrt-rtx tensorrt-rtx-cu13 tensorrt-rtx-cu13-bindings tensorrt-rtx-cu13-libs)
+	touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -10,3 +10,7 @@ def calibration_links(key: str) -> dict[str, str]:
 
 
 ANALYSIS_LINKS = {"self": "/analyses"}
+
+
+def comparison_links(key: str) -> dict[str, str]:
+    return {"self": f"/comparisons/{key}"}

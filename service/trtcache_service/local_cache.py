@@ -17,9 +17,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from trtcache.aliases import Alias, AliasKeys, Node, alias_name, member_name
 from trtcache.client.checks import checked_keys, hex_digest, ready_engine
-from trtcache.client.files import CHUNK_BYTES, OnProgress, replacing
+from trtcache.client.files import CHUNK_BYTES, OnProgress, StrPath, replacing
+from trtcache.client.folders import resolve_all
+from trtcache.client.lifecycle import ValidationData, comparison_request, promote, promotion_request, rebuild_all
 from trtcache.client.submission import Submission, supplies_source
 from trtcache.errors import NotFoundError, TrtcacheError
+from trtcache.lifecycle import AliasRebuild, AliasRebuildRequest, ComparisonRecord, Promotion
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, Record, Stats
 from trtcache.request import validate
@@ -29,7 +32,7 @@ from trtcache.store.names import is_key
 from trtcache.store.operations.references import ExpectedState
 from trtcache_service.engines.calibrations import convert_table
 from trtcache_service.engines.exports.archive import Export
-from trtcache_service.engines.local_files import Submit, submit_files
+from trtcache_service.engines.local_files import Submit, submit_files, with_files_stored
 from trtcache_service.engines.oci.writer import Archive
 from trtcache_service.engines.service import EngineService
 from trtcache_service.engines.ticket import AnyRecord, Ticket
@@ -97,6 +100,9 @@ class LocalCache(EngineService):
         if check:
             check(self._bundle(self.signatures.of_alias, name, revision), record)
         return record
+
+    def resolve_members(self, alias: str, **node: Any) -> dict[str, Record]:
+        return resolve_all(lambda member: self.resolve(alias, member=member, **node))
 
     def fetch_model(
         self, key: str, path: Path, *, part: int | None = None, data: bool = False, progress: OnProgress | None = None
@@ -208,6 +214,65 @@ class LocalCache(EngineService):
 
     def delete_alias(self, name: str, *, expected: ExpectedState = None, message: str | None = None) -> None:
         self.aliases.delete(name, expected, message)
+
+    def compare(
+        self,
+        key: str,
+        other: str,
+        validation_data: StrPath,
+        *,
+        preprocess: Mapping[str, Any] | None = None,
+        progress: OnProgress | None = None,
+    ) -> ComparisonRecord:
+        asked, files = comparison_request(key, other, validation_data, preprocess)
+        ticket = with_files_stored(self.store, lambda: self.comparisons.submit(asked), files)
+        return self._finish(ticket, self.comparisons.record, progress)
+
+    def promote_alias(
+        self,
+        name: str,
+        keys: AliasKeys,
+        validation_data: ValidationData,
+        *,
+        expected: ExpectedState = None,
+        progress: OnProgress | None = None,
+        **fields: Any,
+    ) -> Promotion:
+        asked, files = promotion_request(keys, validation_data, **fields)
+        return promote(
+            lambda: with_files_stored(self.store, lambda: self.promotions.attempt(name, asked, expected), files),
+            lambda comparison: self._wait_for_job(self.comparisons.record, comparison.key, progress),
+        )
+
+    def rebuild(
+        self,
+        key: str,
+        options: Mapping[str, Any] | None = None,
+        *,
+        wait: bool = True,
+        dry_run: bool = False,
+        progress: OnProgress | None = None,
+    ) -> Record:
+        ticket = self.rebuilds.engine(hex_digest(key), options or {}, dry_run=dry_run)
+        return self._finish(ticket, self.record, progress) if wait and not dry_run else ticket.answer()
+
+    def rebuild_aliases(
+        self,
+        names: Sequence[str] | None = None,
+        target: Mapping[str, Any] | None = None,
+        *,
+        dry_run: bool = False,
+        message: str | None = None,
+        progress: OnProgress | None = None,
+        on_end: Callable[[AliasRebuild], object] | None = None,
+    ) -> list[AliasRebuild]:
+        return rebuild_all(
+            [alias.name for alias in self.list_aliases()] if names is None else names,
+            validate(AliasRebuildRequest, {"target": dict(target or {}), "message": message}),
+            partial(self.rebuilds.alias, dry_run=dry_run),
+            partial(self.wait, progress=progress),
+            on_end,
+        )
 
     def stats(self) -> Stats:
         self.store.update_index()

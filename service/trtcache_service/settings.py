@@ -38,6 +38,7 @@ class Settings(BaseSettings):
     backend: Annotated[Literal["tensorrt-rtx", "tensorrt"] | None, AnyCase] = None
     gpus: Annotated[tuple[NonNegativeInt, ...], NoDecode, _CommaSeparated] = ()
     max_size: ByteSize | None = Field(None, gt=0, lt=2**62)
+    keep_revisions: int | None = Field(None, ge=0, le=1000)
     max_upload: ByteSize = Field(ByteSize(64 * 10**9), gt=0)
     max_builds: int = Field(2, ge=1)
     max_total_builds: int | None = Field(None, ge=1)

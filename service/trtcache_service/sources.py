@@ -95,3 +95,16 @@ def _download(repo: str, revision: str | None, file: str, if_absent: type[Trtcac
     except Exception as error:  # Network errors share no base class.
         reason = str(error).strip().partition("\n")[0]
         raise UnavailableError(f"Downloading {name} failed: {reason} Check the name and the network.") from error
+
+
+@contextmanager
+def data_file(path: Path) -> Iterator[Path]:
+    """Yield a file of samples, or a temporary zip of a folder of samples."""
+    if not path.is_dir():
+        yield path
+        return
+    from trtcache_calibration.data.archives import pack_folder
+
+    with temporary_folder() as folder:
+        pack_folder(path, packed := Path(folder, "validation_data.zip"))
+        yield packed

@@ -55,6 +55,22 @@ def test_a_worker_signs_the_engine_and_a_node_the_revision(farm, tmp_path):
         assert node.fetch(node.resolve("signed"), tmp_path / "engine").key == key
 
 
+def test_an_alias_is_rebuilt_for_another_gpu_and_promoted_on_the_workers(farm, tmp_path):
+    model, data = models.conv(), models.images()
+    (file := tmp_path / "data.npy").write_bytes(models.as_bytes(data))
+    first, plain = farm.one.build(model, ADA | INT8, calibration_data=data), farm.one.build(model, ADA)
+    assert (first["source"]["name"], first["source"]["kept"]) == ("model", True)
+    with Client(str(farm.two.client.base_url), cache_dir=tmp_path) as client:
+        client.set_alias("rebuilt", first["key"])
+        (result,) = client.rebuild_aliases(["rebuilt"], BLACKWELL["target"])
+        new = client.resolve("rebuilt", compute_capability="12.0")
+        assert (result.status, farm.blackwell.ran(new.key), new.source.name) == ("moved", 1, "model")
+        assert (new.calibration.key, new.calibration.cached) == (first["calibration"]["key"], True)
+        promotion = client.promote_alias("rebuilt", [plain["key"], new.key], file, min_cosine=0.9)
+        assert promotion.comparisons[0].cosine == pytest.approx(first["accuracy"]["cosine"], abs=0.002)
+        assert promotion.alias.revision == 3
+
+
 def test_workers_get_only_their_own_builds_and_share_one_calibration(farm):
     model, data = models.conv(), models.images()
     with farm.holding(farm.cpu, model, data):

@@ -4,7 +4,7 @@ import functools
 from contextlib import ExitStack, suppress
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -45,6 +45,10 @@ class Cache(RuleBasedStateMachine):
             item for number in self.pins & self.engines.keys() | self.waiting.keys() for item in self._kept(number)
         }
         return items | {("blobs", it[7:]) for number in self.waiting for it in _order(number).request().digests()}
+
+    def _retained(self):
+        pinned = self.pins & self.engines.keys()
+        return {("blobs", it[7:]) for number in pinned for it in _order(number).request().digests()}
 
     def _follow_eviction(self):
         """The engines that have gone must be the least recently used of those that are not pinned."""
@@ -134,9 +138,10 @@ class Cache(RuleBasedStateMachine):
         self._follow_eviction()
         after = self._sizes()
         if gone := before.keys() - after.keys():
-            last = max(gone, key=lambda item: (_RANK[item[0]], before[item]))
+            rank = {item: len(_RANK) if item in self._retained() else _RANK[item[0]] for item in before}
+            last = max(gone, key=lambda item: (rank[item], before[item]))
             assert sum(after.values()) <= room < sum(after.values()) + before[last]  # enough, and no more
-            assert all(_RANK[item[0]] >= _RANK[last[0]] for item in after.keys() - protected)
+            assert all(rank[item] >= rank[last] for item in after.keys() - protected)
         self.claims.append((reservation, size))
         if not keep:
             self.release()
@@ -148,7 +153,7 @@ class Cache(RuleBasedStateMachine):
 
     @rule()
     def prune_all(self):
-        expected = self._protected() & self._sizes().keys()
+        expected = (self._protected() | self._retained()) & self._sizes().keys()
         self.desk.store.prune(unused_for=0)
         self._follow_eviction()
         assert self._sizes().keys() == expected
@@ -171,6 +176,7 @@ TestCache.settings = settings(
     max_examples=12,
     stateful_step_count=30,
     derandomize=True,
+    phases=[Phase.generate],  # Shrinking a failure takes minutes.
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),

@@ -8,6 +8,7 @@ from pathlib import Path
 from tests.support import models, signing
 from tests.support.desk import Desk, Order, quick_folder
 from tests.support.steps import Step, stepping
+from trtcache.lifecycle import AliasRebuildRequest
 from trtcache.parts import Part
 from trtcache.store.job import PartitionResult
 from trtcache.store.manifests import StoredPart
@@ -75,6 +76,50 @@ def upload_at_the_cost_of_an_engine(desk):
     return [Act(lambda desk: desk.store.uploads.size(models.digest(data)) or desk.put_blob(data), holds)]
 
 
+def release_members_and_rebuild(desk):
+    """The encoder's entry has no source, as from trtcache 0.1, and the decoder's model has been evicted."""
+    encoder, decoder = Order(), Order()
+    members = {"encoder": [desk.build(encoder).key], "decoder": [desk.build(decoder).key]}
+    desk.directory.entries.rewrite_manifest(desk.files.manifest(encoder.key).model_copy(update={"source": None}))
+    desk.directory.remove_item("blobs", models.digest(decoder.files["model"])[7:])
+    desk.directory.inventory.refresh("engines", encoder.key)
+    asked = AliasRebuildRequest(target={"compute_capability": "8.9"})
+
+    def hit(order, **how):
+        """A hit is served even if the disk refuses its source. Then the next hit stores it."""
+
+        def holds(desk):
+            return is_served(desk, order) and desk.submit(order, **how).source.kept
+
+        return Act(lambda desk: desk.submit(order, **how), holds)
+
+    def sizes(desk):
+        """The number of engines of each member, in every revision. Members never move apart."""
+        alias = desk.service.aliases.get("speech")
+        return [[len(it) for it in revision.members.values()] for revision in (alias, *alias.history)]
+
+    def start_rebuild(desk):
+        for engine in desk.service.rebuilds.alias("speech", asked).engines:
+            if engine.error:
+                raise engine.error.to_error()
+
+    def finish_rebuild(desk):
+        desk.work()
+        start_rebuild(desk)
+
+    def is_started(desk):
+        engines = desk.service.rebuilds.alias("speech", asked, dry_run=True).engines
+        return all(engine.status not in ("absent", "failed") for engine in engines)
+
+    return [
+        hit(encoder, upload=False),
+        Act(lambda desk: desk.service.aliases.set("speech", members), lambda desk: sizes(desk)[-1] == [1, 1]),
+        hit(decoder),
+        Act(start_rebuild, is_started),
+        Act(finish_rebuild, lambda desk: sizes(desk) == [[2, 2], [1, 1]]),
+    ]
+
+
 def import_a_plan_and_sign_it(desk):
     data, keys = signing.plan(), []
 
@@ -110,6 +155,7 @@ def import_an_archive(desk):
 STORIES = [
     import_a_plan_and_sign_it,
     import_an_archive,
+    release_members_and_rebuild,
     publish_an_int8_engine,
     hand_over_and_then_keep,
     upload_at_the_cost_of_an_engine,

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Protocol
 
 from typer import Argument, Option
 
-from trtcache.aliases import Node, alias_name
+from trtcache.aliases import WHOLE, Node, alias_name, member_name
 from trtcache.cli.output import AsJson, print_warnings, progress_display, reported_failures, say
 from trtcache.client.checks import is_key, is_key_prefix
 from trtcache.client.files import OnProgress, check_output
+from trtcache.client.folders import Fetcher, write_resolved
 from trtcache.errors import InvalidOptionsError, NotFoundError, UnavailableError, listed
 from trtcache.node import detect
 from trtcache.node.probe import Probe
@@ -24,16 +25,20 @@ PULL_HELP = """Fetch the engine of an alias that loads on this machine.
 This machine's TensorRT and GPU are detected. Flags override them, or describe another machine.
 """
 
+_OUTPUT_HELP = (
+    "The file to write, or the folder for members or for a partitioned model. Default: NAME-TAG.engine, or NAME-TAG."
+)
 _HARDWARE = ("gpu", "compute_capability", "sm_count")
 
 
-class EngineSource(Protocol):
+class EngineSource(Fetcher, Protocol):
     """A `Client`, or the full install's local cache."""
 
-    def resolve(self, alias: str, **node: Any) -> Record: ...
-    def fetch(
-        self, engine: str | Record, path: Path, *, sha256: str | None = None, progress: OnProgress | None = None
-    ) -> Record: ...
+    def record(self, key: str) -> Record: ...
+
+    def resolve(self, alias: str, *, member: str | None = None, **node: Any) -> Record: ...
+
+    def resolve_members(self, alias: str, **node: Any) -> dict[str, Record]: ...
 
     def engines(self, **filters: Any) -> Iterator[Record]: ...
     def forget_revision(self, alias: str) -> None: ...
@@ -61,7 +66,8 @@ class PullFlags:
     name: Annotated[
         str, Argument(metavar="ALIAS|KEY", help="An alias such as detector:prod, or a key or its first digits.")
     ]
-    output: Annotated[Path | None, Option("--output", "-o", help="The file to write. Default: NAME-TAG.engine.")] = None
+    output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None
+    member: Annotated[str | None, Option(help="Pull only this member of the alias.")] = None
     sha256: Annotated[str | None, Option(help="Fail unless the engine has this SHA-256.")] = None
     node: NodeFlags
     device: Annotated[int | None, Option(min=0, help="The number of the GPU to pull for, if the GPUs differ.")] = None
@@ -76,9 +82,10 @@ def run_pull(flags: PullFlags, connection: AbstractContextManager[EngineSource])
     """`connection` is entered only after the flags have been checked."""
     with reported_failures(as_json=flags.as_json):
         name = alias_name(flags.name)
-        check_output(output := flags.output or Path(f"{name.replace(':', '-')}.engine"), [])
+        stem = "-".join(filter(None, [name.replace(":", "-"), flags.member and member_name(flags.member)]))
+        check_output(flags.output or Path(f"{stem}.engine"), [], may_be_folder=True)
         node, is_lean = validate(Node, vars(flags.node)).model_dump(exclude_none=True), False
-        if is_key(name) and node.keys() - {"backend"}:
+        if is_key(name) and (node.keys() - {"backend"} or flags.member):
             raise InvalidOptionsError("A key names one engine, whatever the node. Leave the node's flags out.")
         if flags.detect and not is_key(name):
             node, is_lean = _add_detected(node, flags.device)
@@ -86,18 +93,60 @@ def run_pull(flags: PullFlags, connection: AbstractContextManager[EngineSource])
             if flags.reset_revision:
                 source.forget_revision(name)
             name = _with_full_key(source, name)
-            found = name if is_key(name) else source.resolve(name, **node)
-            if is_lean and not isinstance(found, str):
-                detect.check_lean_runtime(name, found.key_parts)
-            record = source.fetch(found, output, sha256=flags.sha256, progress=show)
-    assert record.engine is not None
-    print_warnings(record.warnings)
-    deciding = "gpu" if record.target.gpu else "compute_capability"
+            if is_key(name):
+                records, output = _pull_key(source, name, stem, flags, show)
+            else:
+                records = (
+                    source.resolve_members(name, **node)
+                    if flags.member is None
+                    else {WHOLE: source.resolve(name, member=flags.member, **node)}
+                )
+                for found in records.values() if is_lean else ():
+                    detect.check_lean_runtime(name, found.key_parts)
+                records, output = _write(source, records, stem, flags, show)
+    _report(name, records, output, node, as_json=flags.as_json)
+
+
+def _pull_key(
+    source: EngineSource, key: str, stem: str, flags: PullFlags, show: OnProgress
+) -> tuple[dict[str, Record], Path]:
+    output = flags.output or Path(f"{stem}.engine")
+    try:  # Fetching by key comes first, since it can do without the server.
+        return {WHOLE: source.fetch(key, output, sha256=flags.sha256, progress=show)}, output
+    except InvalidOptionsError:
+        if flags.sha256 or not (record := source.record(key)).parts:
+            raise
+    return _write(source, {WHOLE: record}, stem, flags, show)
+
+
+def _write(
+    source: EngineSource, records: dict[str, Record], stem: str, flags: PullFlags, show: OnProgress
+) -> tuple[dict[str, Record], Path]:
+    if (whole := records.get(WHOLE)) and not whole.parts:
+        check_output(output := flags.output or Path(f"{stem}.engine"), [])
+        return {WHOLE: source.fetch(whole, output, sha256=flags.sha256, progress=show)}, output
+    if flags.sha256:
+        raise InvalidOptionsError("--sha256 names one engine, and there are several. Leave it out, or give --member.")
+    return write_resolved(source, records, output := flags.output or Path(stem), show), output
+
+
+def _report(name: str, records: dict[str, Record], output: Path, node: dict[str, Any], *, as_json: bool) -> None:
+    print_warnings(list(dict.fromkeys(warning for record in records.values() for warning in record.warnings)))
+    first = next(iter(records.values()))
+    deciding = "gpu" if first.target.gpu else "compute_capability"
     if not is_key(name) and deciding not in node:
         flag = f"--{deciding.replace('_', '-')}"
         print_warnings([f"The engine was not checked against the node's GPU, which is not known. Give {flag}."])
-    say(f"Pulled {name}: {record.engine.size:,} bytes, {output}")
-    print(record.model_dump_json(indent=2) if flags.as_json else record.key)
+    if WHOLE in records:
+        what = f"{first.engine.size:,} bytes" if first.engine else f"{len(first.parts or [])} parts"
+        say(f"Pulled {name}: {what}, {output}")
+        print(first.model_dump_json(indent=2) if as_json else first.key)
+        return
+    say(f"Pulled {name}: {listed(records)}, {output}")
+    if as_json:
+        print(json.dumps({"members": {member: it.model_dump(mode="json") for member, it in records.items()}}, indent=2))
+    else:
+        print(*(f"{member}={record.key}" for member, record in records.items()), sep="\n")
 
 
 def _with_full_key(source: EngineSource, name: str) -> str:

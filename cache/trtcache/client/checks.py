@@ -41,7 +41,7 @@ def ready_engine(
     if record.engine is None:  # A failed job that only had to save the model leaves the engine usable.
         record.raise_if_failed()
     if record.parts:
-        raise InvalidOptionsError(f"{key} is a model in parts, with no engine of its own. Fetch each part by its key.")
+        raise InvalidOptionsError(f"{key} is a model in parts, with no engine of its own. Pull it into a folder.")
     if record.engine is None:
         raise NotReadyError(f"The engine {key} is not ready: its status is {record.status}. Wait for it.", key=key)
     return record, record.engine

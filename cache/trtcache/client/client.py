@@ -19,13 +19,16 @@ from trtcache.client.attestations import RemoteAttestations
 from trtcache.client.checks import checked_keys, hex_digest, is_key, ready_engine
 from trtcache.client.download_cache import DownloadCache
 from trtcache.client.files import OnProgress, StrPath, existing_file, replacing
-from trtcache.client.jobs import AnyRecord, post_submission, wait_for_job
+from trtcache.client.folders import resolve_all, write_resolved
+from trtcache.client.jobs import AnyRecord, post_submission, post_with_files, wait_for_job
+from trtcache.client.lifecycle import ValidationData, comparison_request, promote, promotion_request, rebuild_all
 from trtcache.client.signatures import SeenRevisions, Verifier
 from trtcache.client.submission import Submission, supplies_source
 from trtcache.client.transfers import Download, check_export, download_from_start
 from trtcache.client.transport import RetryPolicy, ServiceDownError, Transport
 from trtcache.errors import ForbiddenError, InvalidOptionsError, NotFoundError, TrtcacheError, UnauthorizedError
 from trtcache.explain import Diff
+from trtcache.lifecycle import AliasRebuild, AliasRebuildRequest, ComparisonRecord, Promotion, RebuildRequest
 from trtcache.options import Options
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, EngineFile, Page, Record, Stats
@@ -214,6 +217,25 @@ class Client:
             signed.check_saved_alias(check, request, alias_name(alias), record)
         return record
 
+    def resolve_members(self, alias: str, **node: Any) -> dict[str, Record]:
+        """Like `resolve`, for all members, from one revision. Without members, the one name is empty."""
+        request = f"{self.server} {_alias_path(alias)} members {sorted(node.items())}"
+        saved = self._copies.saved_record(request)  # While the server is down, this tells which members there are.
+        members = saved.alias.members if saved and saved.alias else ()
+        records = resolve_all(lambda member: self.resolve(alias, member=member, **node), members)
+        if (first := next(iter(records.values()))).alias:
+            self._copies.save_record(request, first)
+        elif saved:
+            self._copies.drop_record(request)
+        return records
+
+    def pull(self, alias: str, path: StrPath, *, progress: OnProgress | None = None, **node: Any) -> dict[str, Record]:
+        """Write all that an alias has for a node, and return the records as `resolve_members` does.
+
+        `path` is a file for one engine, and a folder for members or for the parts of a partitioned model.
+        """
+        return write_resolved(self, self.resolve_members(alias, **node), Path(path), progress)
+
     def fetch(
         self, engine: str | Record, path: StrPath, *, sha256: str | None = None, progress: OnProgress | None = None
     ) -> Record:
@@ -232,6 +254,7 @@ class Client:
         alias_or_key: str,
         *,
         sha256: str | None = None,
+        member: str | None = None,
         backend: str | None = None,
         runtime: Any = None,
         progress: OnProgress | None = None,
@@ -242,13 +265,13 @@ class Client:
         raised if there is no TensorRT, no GPU or no engine that loads on them.
 
         `backend`, or TRTCACHE_BACKEND, chooses between `tensorrt` and `tensorrt-rtx` if both are installed. Pass a
-        `runtime` of your own to set its logger or allocator. `sha256` is as in `fetch`.
+        `runtime` of your own to set its logger or allocator. `sha256` is as in `fetch`, and `member` as in `resolve`.
         """
         from trtcache.node.loading import EngineLoader
 
         name = alias_name(alias_or_key)
         loader = EngineLoader(backend or os.environ.get("TRTCACHE_BACKEND"))
-        found = name if is_key(name) else self.resolve(name, **loader.node.model_dump(exclude_none=True))
+        found = name if is_key(name) else self.resolve(name, member=member, **loader.node.model_dump(exclude_none=True))
         record, file = self._engine_to_fetch(found, sha256)
         loader.check(name, record)
         plan = io.BytesIO()  # TensorRT reads the engine from memory, so no writable disk is needed.
@@ -298,8 +321,15 @@ class Client:
         route, query = f"{_engine_path(key)}/export", {"format": format, "name": name, "batching": batching}
         with replacing(Path(path)) as file:
             download_from_start(self._transport, self._policy, route, query, file, progress or _ignore)
-            check_export(file, engine := ready_engine(key, None, self.record)[1])
-            self.check_signature(key, engine.sha256)
+            record = self.record(key)
+            if record.parts and self._signed:
+                raise InvalidOptionsError(
+                    "The server joins a partitioned model's export, so no signature covers it. Pull the parts instead."
+                )
+            keys = [part.key for part in record.parts or [] if part.key] or [key]
+            engines = [ready_engine(it if record.parts else record, None, self.record)[1] for it in keys]
+            check_export(file, *engines)
+            self.check_signature(key, engines[0].sha256)
 
     # Importing
 
@@ -433,6 +463,101 @@ class Client:
         """Delete an alias. Its engines and its history stay, so `roll_back_alias` can restore it."""
         self._call("DELETE", _alias_path(name), params={"message": message}, **_alias_change(expected))
 
+    # Releasing and upgrading
+
+    def compare(
+        self,
+        key: str,
+        other: str,
+        validation_data: StrPath,
+        *,
+        preprocess: Mapping[str, Any] | None = None,
+        progress: OnProgress | None = None,
+    ) -> ComparisonRecord:
+        """Run the graphs of two engines on the data, with their precision simulated, and compare their outputs.
+
+        SourceNotKeptError is raised for an import, and if the server no longer has an engine's model.
+        """
+        asked, files = comparison_request(key, other, validation_data, preprocess)
+        return self._submit_and_wait(
+            lambda: self._post(ComparisonRecord, "/comparisons", asked, files, progress), progress, None
+        )
+
+    def promote_alias(
+        self,
+        name: str,
+        keys: AliasKeys,
+        validation_data: ValidationData,
+        *,
+        min_cosine: float | None = None,
+        min_top1_agreement: float | None = None,
+        preprocess: Mapping[str, Any] | None = None,
+        expected: Expected = None,
+        message: str | None = None,
+        progress: OnProgress | None = None,
+    ) -> Promotion:
+        """Like `set_alias`, but first compare each new engine with the engine that it replaces.
+
+        InterfaceChangedError is raised if inputs or outputs change, and AccuracyNotMetError if a limit is missed.
+        `min_cosine` defaults to 0.99. `validation_data` is a file, or a file for each member.
+        """
+        limits = {"min_cosine": min_cosine, "min_top1_agreement": min_top1_agreement}
+        asked, files = promotion_request(keys, validation_data, **limits, preprocess=preprocess, message=message)
+        path = f"{_alias_path(name)}/promote"
+        return promote(
+            lambda: self._post(Promotion, path, asked, files, progress, **_alias_change(expected)),
+            lambda comparison: self._wait_for(comparison, progress, None),
+        )
+
+    def rebuild(
+        self,
+        key: str,
+        options: Mapping[str, Any] | None = None,
+        *,
+        wait: bool = True,
+        dry_run: bool = False,
+        progress: OnProgress | None = None,
+    ) -> Record:
+        """Build an engine again from its kept source with the server's present TensorRT, and return the new record.
+
+        `options` override those of the first request. SourceNotKeptError is raised if its files are gone.
+        """
+        asked = validate(RebuildRequest, {"options": dict(options or {})})
+
+        def post() -> Record:
+            return self._post(Record, f"{_engine_path(key)}/rebuild", asked, params={"dry_run": dry_run})
+
+        return self._submit_and_wait(post, progress, None) if wait and not dry_run else post()
+
+    def rebuild_aliases(
+        self,
+        names: Sequence[str] | None = None,
+        target: Mapping[str, Any] | None = None,
+        *,
+        dry_run: bool = False,
+        message: str | None = None,
+        progress: OnProgress | None = None,
+        on_end: Callable[[AliasRebuild], object] | None = None,
+    ) -> list[AliasRebuild]:
+        """Rebuild the engines of these aliases, by default of all, and add the new engines beside the old.
+
+        `target` overrides fields of each engine's target. A failure is reported in the result, and is not raised.
+        `on_end` gets each alias's result as soon as it is known. After an interruption, call this again.
+        """
+        return rebuild_all(
+            [alias.name for alias in self.list_aliases()]
+            if names is None
+            else [names]
+            if isinstance(names, str)
+            else names,
+            validate(AliasRebuildRequest, {"target": dict(target or {}), "message": message}),
+            lambda name, asked: self._post(
+                AliasRebuild, f"{_alias_path(name)}/rebuild", asked, params={"dry_run": dry_run}
+            ),
+            lambda key: self.wait(key, progress=progress),
+            on_end,
+        )
+
     # Managing the cache
 
     def pin(self, key: str) -> None:
@@ -492,6 +617,19 @@ class Client:
         self, kind: type[_Model], route: str, submission: Submission, progress: OnProgress | None, **arguments: Any
     ) -> _Model:
         response = post_submission(self._transport, self._policy, route, submission, progress or _ignore, **arguments)
+        return self._transport.parse(kind, response)
+
+    def _post(
+        self,
+        kind: type[_Model],
+        route: str,
+        body: BaseModel,
+        files: Mapping[str, Path] | None = None,
+        progress: OnProgress | None = None,
+        **arguments: Any,
+    ) -> _Model:
+        arguments["json"] = body.model_dump(mode="json", exclude_unset=True)
+        response = post_with_files(self._transport, self._policy, route, files or {}, progress or _ignore, **arguments)
         return self._transport.parse(kind, response)
 
     def _submit_and_wait(

@@ -1,6 +1,8 @@
 """Submitting a job to a server, and waiting for it to finish."""
 
 import time
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
@@ -11,6 +13,7 @@ from trtcache.client.submission import Submission
 from trtcache.client.transfers import upload
 from trtcache.client.transport import RetryPolicy, Transport, with_retries
 from trtcache.errors import BlobMissingError, NotReadyError
+from trtcache.lifecycle import ComparisonRecord
 from trtcache.record import JobRecord, Progress
 
 AnyRecord = TypeVar("AnyRecord", bound=JobRecord)
@@ -36,17 +39,30 @@ def post_submission(
     """
     # Defaults are left out, so that an older server is not sent options that it does not know.
     body = submission.request.as_sent()
+    return post_with_files(transport, policy, route, submission.files, progress, first_policy, params=query, json=body)
+
+
+def post_with_files(
+    transport: Transport,
+    policy: RetryPolicy,
+    route: str,
+    files: Mapping[str, Path],
+    progress: OnProgress,
+    first_policy: RetryPolicy | None = None,
+    **arguments: Any,
+) -> httpx.Response:
+    """Post any body that names `files` by their digests, and upload those that the server asks for."""
     current, rounds = first_policy or policy, 0
     while True:
         try:
-            return transport.call("POST", route, current, params=query, json=body)
+            return transport.call("POST", route, current, **arguments)
         except BlobMissingError as error:
-            missing = [digest for digest in submission.files if digest in error.extra.get("missing", ())]
+            missing = [digest for digest in files if digest in error.extra.get("missing", ())]
             if (rounds := rounds + 1) == _MAX_ROUNDS or not missing:
                 raise
         current = policy
         for digest in missing:
-            upload(transport, policy, digest, submission.files[digest], progress)
+            upload(transport, policy, digest, files[digest], progress)
 
 
 def wait_for_job(
@@ -56,6 +72,8 @@ def wait_for_job(
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     is_engine = "events" in record.links
     path = f"/engines/{record.key}" if is_engine else f"/calibrations/{record.key}/record"
+    if isinstance(record, ComparisonRecord):
+        path = f"/comparisons/{record.key}"
     poll = min(_SHORT_POLL_SECONDS if progress else _LONG_POLL_SECONDS, policy.read_timeout / 2)
     while record.is_active:
         if (left := deadline - (started := time.monotonic())) <= 0:

@@ -12,7 +12,7 @@ import httpx
 
 from trtcache.client.files import CHUNK_BYTES, OnProgress, Transfer
 from trtcache.client.transport import RetryPolicy, TransientError, Transport, is_signed_redirect, with_retries
-from trtcache.errors import DigestMismatchError
+from trtcache.errors import DigestMismatchError, listed
 from trtcache.record import EngineFile
 
 _BUCKET_TIMEOUT_SECONDS = 10
@@ -68,14 +68,15 @@ def download_from_start(
     with_retries(attempt, policy)
 
 
-def check_export(file: BinaryIO, engine: EngineFile) -> None:
-    """Check that the last file in an export's tar is the expected engine."""
+def check_export(file: BinaryIO, *engines: EngineFile) -> None:
+    """Check that the last files in an export's tar are the expected engines. Equal parts share one file."""
     file.seek(0)
-    with suppress(tarfile.TarError, IndexError), tarfile.open(fileobj=file, mode="r:") as tar:
-        member: Any = tar.extractfile(tar.getmembers()[-1])
-        if member and hashlib.file_digest(member, "sha256").hexdigest() == engine.sha256:
+    wanted = list(dict.fromkeys(engine.sha256 for engine in engines))
+    with suppress(tarfile.TarError), tarfile.open(fileobj=file, mode="r:") as tar:
+        members: list[Any] = [tar.extractfile(it) for it in tar.getmembers()[-len(wanted) :]]
+        if [it and hashlib.file_digest(it, "sha256").hexdigest() for it in members] == wanted:
             return
-    raise DigestMismatchError(f"The export does not hold the engine with SHA-256 {engine.sha256}. Ask for it again.")
+    raise DigestMismatchError(f"The export does not hold the engine with SHA-256 {listed(wanted)}. Ask for it again.")
 
 
 class Download:

@@ -19,6 +19,7 @@ from trtcache.keys.specs import (
     SCALES_SUPPLIED,
     BuildSpec,
     CalibrationSpec,
+    ComparisonSpec,
     DataSpec,
     LoweringSpec,
     PluginDigests,
@@ -38,6 +39,7 @@ CALIBRATION_VERSION_WITH_BRANCHES = 2
 LOWERING_VERSION_WITH_FITTING = 2
 FOLDING_VERSION = 1
 PARTITION_VERSION = 1
+COMPARISON_VERSION = 1
 ANALYSIS_VERSION = 2
 
 _NOTHING_SELECTED = Selection()
@@ -156,6 +158,25 @@ def resolve_analysis(
     common = _common_fields(request, model, plugins)
     return BuildSpec(
         key=_key("analysis", parts), key_parts=parts, **common, precision="fp32", target=None, calibration=None
+    )
+
+
+def resolve_comparison(
+    request: BuildRequest, model: ModelSummary, comparison: ComparisonSpec, builds: list[str], plugins: PluginDigests
+) -> BuildSpec:
+    """The spec of a job that compares two entries on the request's data. `builds` tells each build of a key apart."""
+    check = _data_spec("validation_data", request, model)
+    assert check is not None
+    parts = {"version": COMPARISON_VERSION, "keys": list(comparison.keys), "builds": builds} | check.key_parts()
+    return BuildSpec(
+        key=_key("comparison", parts),
+        key_parts=parts,
+        **_common_fields(request, model, plugins),
+        precision="fp32",
+        target=None,
+        calibration=None,
+        check=check,
+        comparison=comparison,
     )
 
 

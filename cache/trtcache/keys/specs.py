@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from trtcache.options import AccuracyOptions, BuilderOptions, Profile, QuantizationOptions
 from trtcache.precisions import RequestedPrecision
 from trtcache.preprocess import Preprocess
+from trtcache.request import BuildRequest
 from trtcache.target import Target
 
 # The "methods" of tables that are not computed from data.
@@ -66,6 +67,22 @@ class LoweringSpec(BaseModel):
     keep_float: list[str] = []  # Node names, for messages. The key holds the nodes' positions instead.
 
 
+class ComparedGraph(BaseModel):
+    """The graph of one engine, or of one part of a partitioned model."""
+
+    request: BuildRequest
+    spec: "BuildSpec | None" = None  # None for a part that stays ONNX
+    kept_float: list[str] | None = None  # the nodes that the build left in a higher precision
+
+
+class ComparisonSpec(BaseModel):
+    keys: tuple[str, str]
+    graphs: tuple[list[ComparedGraph], list[ComparedGraph]]  # for each key, in the order in which they run
+
+    def digests(self) -> list[str]:
+        return [digest for side in self.graphs for graph in side for digest in graph.request.digests()]
+
+
 class BuildSpec(BaseModel):
     key: str
     key_parts: dict[str, Any]
@@ -87,6 +104,7 @@ class BuildSpec(BaseModel):
     lowering: LoweringSpec | None = None
     check: DataSpec | None = None  # the data that the engine is run on, if a GPU can load it
     limits: AccuracyOptions = AccuracyOptions()  # the limits for the run on the GPU
+    comparison: ComparisonSpec | None = Field(None, exclude_if=lambda it: it is None)  # `check` is its data
     warnings: list[str] = []  # warnings that hold for every request with this key
 
     @property
@@ -104,3 +122,7 @@ class BuildSpec(BaseModel):
             self.check,
         ]
         return list({feed.role: feed for feed in feeds if feed}.values())
+
+
+ComparedGraph.model_rebuild()
+ComparisonSpec.model_rebuild()

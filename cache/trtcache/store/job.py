@@ -18,7 +18,7 @@ from trtcache.store.names import blob_key
 from trtcache.support.checksums import ChecksummedModel, FileDigest
 from trtcache.target import Target
 
-JobKind = Literal["engine", "table", "analysis"]
+JobKind = Literal["engine", "table", "analysis", "comparison"]
 
 
 class Job(ChecksummedModel):
@@ -50,7 +50,7 @@ class Job(ChecksummedModel):
         """What the job makes. It follows from the spec, so that the jobs of every release have a kind."""
         if self.spec.target is not None:
             return "engine"
-        return "table" if self.spec.calibration else "analysis"
+        return "table" if self.spec.calibration else "comparison" if self.spec.comparison else "analysis"
 
     @property
     def required_target(self) -> Target | None:
@@ -58,17 +58,24 @@ class Job(ChecksummedModel):
         named = self.spec.key_parts.get("target") or self.spec.key_parts.get("calibrator")
         return Target.model_validate(named) if named else None
 
+    def digests(self) -> list[str]:
+        """The uploads that the job reads."""
+        compared = self.spec.comparison.digests() if self.spec.comparison else []
+        return list(dict.fromkeys([*self.request.digests(), *compared]))
+
     def needs(self) -> list[tuple[Kind, str]]:
         """The items that the job reads or makes. The table is first, since it must reach a bucket soonest."""
-        spec = self.spec
-        needs = [("calibration", spec.calibration.key)] if spec.calibration else []
-        runs = (spec.calibration and spec.calibration.statistics, spec.lowering and spec.lowering.ranges)
-        needs += [("statistics", run.key) for run in runs if run]
+        sides = self.spec.comparison.graphs if self.spec.comparison else ()
+        needs = []
+        for spec in (self.spec, *(graph.spec for side in sides for graph in side if graph.spec)):
+            needs += [("calibration", spec.calibration.key)] if spec.calibration else []
+            runs = (spec.calibration and spec.calibration.statistics, spec.lowering and spec.lowering.ranges)
+            needs += [("statistics", run.key) for run in runs if run]
         if self.kind == "engine":
             needs += [("engines", self.key), ("models", self.key)]
-        elif self.kind == "analysis":
+        elif self.kind != "table":
             needs.append(("statistics", self.key))
-        return needs + [("blobs", blob_key(digest)) for digest in self.request.digests()]
+        return needs + [("blobs", blob_key(digest)) for digest in self.digests()]
 
     def joined_by(self, other: "Job") -> "Job":
         """This job, changed so that its one build also delivers what an equal request asks for."""

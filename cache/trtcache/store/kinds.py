@@ -29,6 +29,9 @@ class KindRules:
     checksum: Literal["name", "hex prefix", "binary prefix"] | None = None
     protected_by: ProtectedBy = ProtectedBy.NOTHING
     held_rank: int | None = None  # This is the rank of an item that is held for a request that is about to come.
+    # A retained item is the source of a pinned or aliased engine, or belongs to one of an alias's last revisions. It is
+    # evicted, in the order of this rank, only if a write would otherwise be refused.
+    retained_rank: int | None = None
     is_leftover: bool = False  # It is removed after LEFTOVER_SECONDS without use, even if there is room.
     is_shared: bool = True  # A bucket holds it for all nodes.
     is_mirrored: bool = False  # Every node has every manifest, and fetches the files when they are asked for.
@@ -40,13 +43,15 @@ KINDS: dict[Kind, KindRules] = {
     # Calibration tables.
     "calibration": KindRules(8, TableManifest, protected_by=ProtectedBy.ENTRIES),
     # Entries: an engine with its info and log, or a partitioned model.
-    "engines": KindRules(4, EngineManifest, has_backup=True, protected_by=ProtectedBy.REFERENCES, is_mirrored=True),
+    "engines": KindRules(
+        4, EngineManifest, has_backup=True, protected_by=ProtectedBy.REFERENCES, retained_rank=3, is_mirrored=True
+    ),
     # The activation statistics of a model on a data set, and analyses of which nodes TensorRT supports.
     "statistics": KindRules(6, checksum="hex prefix"),
     # The ONNX models that `debug.save_model` keeps.
-    "models": KindRules(3, ModelManifest, protected_by=ProtectedBy.REFERENCES, is_mirrored=True),
+    "models": KindRules(3, ModelManifest, protected_by=ProtectedBy.REFERENCES, retained_rank=1, is_mirrored=True),
     # Uploads: models, weights and data.
-    "blobs": KindRules(2, checksum="name", held_rank=5, is_leftover=True),
+    "blobs": KindRules(2, checksum="name", held_rank=5, retained_rank=2, is_leftover=True),
     # Entries that were set aside because their engine was damaged.
     "damaged": KindRules(1, protected_by=ProtectedBy.PINNED_MODELS, is_leftover=True, is_shared=False),
     # TensorRT's timing caches, which hold only for one kind of GPU.

@@ -40,11 +40,16 @@ PeriodicTasks = dict[Callable[[], object], float]  # Each task is given with its
 
 class Store:
     def __init__(
-        self, cache_dir: Path, index_dir: Path | None = None, max_size: int | None = None, bucket: str | None = None
+        self,
+        cache_dir: Path,
+        index_dir: Path | None = None,
+        max_size: int | None = None,
+        bucket: str | None = None,
+        keep_revisions: int | None = None,
     ) -> None:
         """Nothing is read or written before `open`. With the URL of a `bucket`, the directory holds only copies."""
         self._directory = directory = Directory(cache_dir, index_dir, is_tier=bucket is not None)
-        self._space = space = Space(directory, max_size)
+        self._space = space = Space(directory, max_size, keep_revisions)
         self._tier = tier = None if bucket is None else _open_tier(directory, space, bucket)
         self.has_bucket = tier is not None
         self.cache_dir = directory.layout.cache_dir
@@ -134,8 +139,10 @@ class Store:
             from trtcache.store.bucket.prune import BucketPruner
 
             self._tier.bucket.uses.flush()
-            removed = BucketPruner(self._directory, self._tier, unused_for).run(dry_run=dry_run)
-        space = self._space if max_size is None else Space(self._directory, max_size)
+            removed = BucketPruner(self._directory, self._tier, unused_for, self._space.keep_revisions).run(
+                dry_run=dry_run
+            )
+        space = self._space if max_size is None else Space(self._directory, max_size, self._space.keep_revisions)
         return removed + prune_directory(self._directory, space, unused_for, dry_run=dry_run)
 
     def verify(self, *, dry_run: bool = False) -> Iterator[Finding]:

@@ -107,12 +107,16 @@ async def clean_up(close: Callable[[], object]) -> None:
         await run_in_threadpool(close)
 
 
-async def json_body(request: Request, service: EngineService, kind: type[_Parsed]) -> _Parsed:
+async def json_body(
+    request: Request, service: EngineService, kind: type[_Parsed], *, may_be_empty: bool = False
+) -> _Parsed:
     check_json_size(_declared_size(request), "The body")
     body = bytearray()
     async for chunk in _chunks(request, service.settings.idle_timeout):
         body += chunk
         check_json_size(len(body), "The body")
+    if may_be_empty and not body:
+        return kind()
     return await run_in_threadpool(lambda: validate(kind, load_json_object(bytes(body), "The body")))
 
 

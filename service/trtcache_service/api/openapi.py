@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
+from trtcache.lifecycle import AliasRebuildRequest, ComparisonRequest, PromotionRequest, RebuildRequest
 from trtcache.request import BuildRequest
 from trtcache_service.api.access import OPEN_PATHS
 from trtcache_service.api.problems import Problem, documented
@@ -72,8 +73,9 @@ INFO_SCHEMA = {
 
 
 def add_referenced_schemas(document: dict[str, Any]) -> dict[str, Any]:
+    bodies = BuildRequest, Problem, RebuildRequest, AliasRebuildRequest, ComparisonRequest, PromotionRequest
     _, schemas = models_json_schema(
-        [(BuildRequest, "validation"), (Problem, "validation")], ref_template="#/components/schemas/{model}"
+        [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
     document["components"]["schemas"].update(schemas["$defs"])
     document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}

@@ -20,6 +20,7 @@ from trtcache_service.build.process.memory import prepare_heap
 from trtcache_service.build.steps.context import BuildContext
 from trtcache_service.build.steps.engine_info import Structure, engine_info, inspected, logged, unused_type_warnings
 from trtcache_service.build.steps.gpu_check import GpuCheck
+from trtcache_service.build.steps.output_comparison import compare_outputs
 from trtcache_service.build.steps.partitioning import cut_into_parts, make_analysis
 from trtcache_service.build.steps.precision import AS_QUANTIZED, PrecisionSteps
 from trtcache_service.build.tensorrt.backend import Backend
@@ -43,6 +44,8 @@ def run_job(
         if job.kind == "engine"
         else _make_table(context)
         if job.kind == "table"
+        else compare_outputs(context)
+        if job.kind == "comparison"
         else make_analysis(context)
     )
     context.log.report(Progress(step="publish"))

@@ -81,7 +81,9 @@ class Intake:
 
     def offer_as_source(self, entry: EngineManifest) -> EngineManifest:
         """Let a hit's entry take this request's files, if it lacks its source. The hit is valid either way."""
-        if entry.source is None or entry.source.pruned or entry.source.wanted:
+        # The entry's table and statistics name tensors, so they would not fit an equal model with other inner names.
+        fits = entry.spec.lowering is None or entry.spec.tensor_names == self.summary.tensor_names
+        if fits and (entry.source is None or entry.source.pruned or entry.source.wanted):
             with suppress(OSError, UnavailableError):
                 return self._store.sources.offer(entry, StoredSource.of(self._request, self.names))
         return entry

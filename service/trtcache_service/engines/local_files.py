@@ -32,3 +32,21 @@ def submit_files(
             if upload.finish() != digest:
                 raise DigestMismatchError(f"{str(files[digest])!r} changed while it was read. Try again.")
         return submit(request, uploads)
+
+
+def with_files_stored(store: Store, work: Callable[[], _Answer], files: Mapping[str, Path]) -> _Answer:
+    """Call `work`, and whenever it misses some of these files, store them and call it again."""
+    left = dict(files)
+    while True:
+        try:
+            return work()
+        except BlobMissingError as error:
+            if not (missing := left.keys() & set(error.extra["missing"])):
+                raise
+        for digest in missing:
+            with closing(store.uploads.reserve()) as room, closing(store.uploads.begin()) as upload:
+                room.grow_to((path := left.pop(digest)).stat().st_size)
+                upload.copy_from(path)
+                if upload.finish() != digest:
+                    raise DigestMismatchError(f"{str(path)!r} changed while it was read. Try again.")
+                store.uploads.put(upload)

@@ -35,6 +35,9 @@ from trtcache_service.engines.calibrations import Calibrations
 from trtcache_service.engines.comparison import diff_engines
 from trtcache_service.engines.exports.archive import Exports
 from trtcache_service.engines.files import Files
+from trtcache_service.engines.lifecycle.output_comparisons import OutputComparisons
+from trtcache_service.engines.lifecycle.promotions import Promotions
+from trtcache_service.engines.lifecycle.rebuilds import Rebuilds
 from trtcache_service.engines.listing import list_engines
 from trtcache_service.engines.model_reader import ModelReader
 from trtcache_service.engines.oci.writer import ArchiveWriter
@@ -59,7 +62,9 @@ class EngineService:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         settings.check_farm()
-        self.store = store = Store(settings.cache_dir, settings.index_dir, settings.max_size, settings.bucket)
+        self.store = store = Store(
+            settings.cache_dir, settings.index_dir, settings.max_size, settings.bucket, settings.keep_revisions
+        )
         self.signer = signer = Signer(store, settings)
         store.publisher.attest = signer.attest_entry
         self._machine = LocalBuilders(settings)
@@ -73,6 +78,9 @@ class EngineService:
         self.aliases = AliasService(store, self.files, self.record, signer)
         self.signatures = Signatures(store, self.files, self.aliases, signer)
         self.archives = ArchiveWriter(store, self.files, self.aliases, signer)
+        self.comparisons = OutputComparisons(store, self.files, self.reader, self.builders, self.runner)
+        self.promotions = Promotions(self.aliases, self.files, self.comparisons)
+        self.rebuilds = Rebuilds(store, self.files, self.builders, self.admission, self.aliases, self.record)
         self.exports = Exports(store, self.files)
         self._periodic = PeriodicRunner()
 

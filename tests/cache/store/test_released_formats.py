@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.paths import FIXTURES
 from tests.support.server import Server
+from trtcache.client.client import Client
+from trtcache.errors import SourceNotKeptError
 from trtcache.keys.misses import explain_miss
 from trtcache.keys.resolve import resolve_build
 from trtcache.request import BuildRequest
@@ -17,6 +19,8 @@ from trtcache.store.store import Store
 from trtcache.target import AvailableTarget
 from trtcache_service.engines.intake import Intake
 from trtcache_service.engines.model_reader import ModelReader
+from trtcache_service.local_cache import LocalCache
+from trtcache_service.settings import Settings
 
 _V1 = FIXTURES / "v1"
 _REQUESTS = json.loads((_V1 / "requests.json").read_text())
@@ -79,3 +83,39 @@ def test_backups_and_number_types_of_v1_are_read(tmp_path):
         assert (record["key"], record["precision"], record["min_compute_capability"]) == (keys["fp8"], "fp8", "8.9")
         assert hashlib.sha256(server.get(record, "blob").content).hexdigest() == record["engine"]["sha256"]
         assert server.get({"key": keys["cancelled"]}).json()["status"] == "cancelled"
+
+
+def test_a_released_entry_gains_its_source_from_the_next_build_that_has_the_files(cache, tmp_path):
+    stored = _REQUESTS[0]
+    blob = next(cache.glob(f"v1/blobs/*/{stored['request']['model'][7:]}"))
+    model = blob.rename(tmp_path / "detector.onnx")
+    with Server(cache.parent) as server, Client(str(server.client.base_url), cache_dir=tmp_path / "node") as client:
+        assert server.client.post("/engines", json=stored["request"]).json()["source"] is None
+        with pytest.raises(SourceNotKeptError, match="recorded no source"):
+            client.rebuild(stored["key"])
+        record = client.build(model, stored["request"].get("options"))
+        assert (record.key, record.cached, record.built_by) == (stored["key"], True, None)
+        assert (record.source.name, record.source.kept) == ("detector.onnx", True)
+        assert server.client.post("/engines", json=stored["request"]).json()["source"]["kept"]
+        assert client.rebuild(stored["key"]).key == stored["key"]
+
+
+def test_a_directory_with_sources_and_members_opens(tmp_path):
+    directory = shutil.copytree(FIXTURES / "v1-sources" / "directory", tmp_path / "cache")
+    with LocalCache(Settings(cache_dir=directory)) as cache:
+        assert cache.verify(dry_run=True).damaged == []
+        assert cache.prune(unused_for="0s").removed == []
+        alias = cache.alias("speech:prod")
+        assert (alias.actor, alias.message, alias.history[0].members) == ("ci", "Add the decoder", {})
+        records = cache.resolve_members("speech:prod")
+        assert [(it.source.name, it.source.kept) for it in records.values()] == [
+            ("decoder.onnx", True),
+            ("encoder.onnx", True),
+        ]
+        assert alias.members["encoder"][0].sha256 == records["encoder"].engine.sha256
+        assert (
+            alias.members["decoder"][0].parts[0].sha256 == cache.record(records["decoder"].parts[0].key).engine.sha256
+        )
+        assert [it.name for it in cache.files.manifest(records["decoder"].key).model_tensors[1]] == ["y"]
+    # trtcache 0.1 needs `engines`. Without it, that release takes the revision for damaged, and resolves nothing.
+    assert "engines" not in json.loads((directory / "v1/aliases/speech@prod/2/alias.json").read_text())

@@ -6,7 +6,7 @@ One listing gives the candidates. Each is checked again under its key's lease, j
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from trtcache.errors import InUseError
@@ -17,14 +17,23 @@ from trtcache.store.bucket.uses import GRACE_SECONDS, use_name
 from trtcache.store.directory import Directory
 from trtcache.store.job import Job
 from trtcache.store.kinds import KINDS, ProtectedBy, kept_seconds
+from trtcache.store.manifests import EngineManifest
 from trtcache.store.names import MANIFEST, is_key
 from trtcache.store.upkeep.prune import PlannedRemoval, plan_removal
+from trtcache.store.upkeep.retention import DEFAULT_KEEP_REVISIONS, Retention
 from trtcache.support.checksums import DamagedError
 from trtcache.upkeep import Removed
 
 
 class BucketPruner:
-    def __init__(self, directory: Directory, tier: BucketTier, unused_for: float | None) -> None:
+    def __init__(
+        self,
+        directory: Directory,
+        tier: BucketTier,
+        unused_for: float | None,
+        keep_revisions: int = DEFAULT_KEEP_REVISIONS,
+    ) -> None:
+        self._keep_revisions = keep_revisions
         self._directory = directory
         self._tier = tier
         self._bucket = tier.bucket
@@ -59,6 +68,7 @@ class BucketPruner:
                     self._items[folder][key].append(it)
         self._needed = {need for job in jobs if job.is_active for need in job.needs()}
         self._protection = self._tier.protection()
+        self._retention = Retention(self._protection, self._keep_revisions)
         self._tier.sync.catch_up()
         # The index must know the table of every entry, also of one whose node died before it left a change note.
         for key in self._items["engines"]:
@@ -108,7 +118,9 @@ class BucketPruner:
             ("engines", it) not in self._gone for it in self._directory.index.users_of_table(key)
         ):
             return False
-        return (kind, key) not in self._needed and not self._protection.keeps(kind, key)
+        return not (
+            (kind, key) in self._needed or self._protection.keeps(kind, key) or self._retention.retains(kind, key)
+        )
 
     def _remove(self, kind: str, key: str, before: float) -> bool:
         names = [it.name for it in self._items[kind][key]]
@@ -126,10 +138,31 @@ class BucketPruner:
                 return False
             for name in sorted(names, key=lambda name: not name.endswith(MANIFEST)):
                 self._objects.delete(name)
+        if kind == "blobs":
+            self._mark_sources_pruned(f"sha256:{key}")
         if kind == "labels" or (kind in KINDS and KINDS[kind].is_mirrored):
             with self._bucket.announcing(key):
                 self._tier.mirror.refresh(key)
         return True
+
+    def _mark_sources_pruned(self, digest: str) -> None:
+        """A node's records tell from the manifest whether a source is kept, because they must not ask the bucket."""
+
+        def marked(entry: EngineManifest) -> EngineManifest:
+            if entry.source is None or digest not in entry.source.digests:
+                return entry
+            return entry.model_copy(update={"source": entry.source.model_copy(update={"pruned": True})})
+
+        for key in self._entries_by_input.get(digest, ()):
+            self._tier.amend(key, marked)
+
+    @cached_property
+    def _entries_by_input(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for entry in filter(None, map(self._directory.entries.manifest, self._items["engines"])):
+            for digest in entry.source.digests if entry.source else ():
+                found[digest].append(entry.key)
+        return found
 
     def _unlisted(self, manifests: ManifestStore[Any]) -> Iterator[PlannedRemoval]:
         """Files that no manifest lists. Their publisher lost a race or died, or their item was replaced."""

@@ -68,8 +68,8 @@ class Publisher:
         """Fetch all that a job's worker needs or could reuse, because a worker cannot reach the bucket."""
         if self._tier is None:
             return
-        self._uploads.verify(job.request.digests())
-        for digest in job.request.digests():
+        self._uploads.verify(job.digests())
+        for digest in job.digests():
             self._uploads.touch(digest)
         for kind, key in job.needs():
             if kind == "calibration":

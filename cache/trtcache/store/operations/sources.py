@@ -27,6 +27,10 @@ class Sources:
             return False
         return self._tier is not None or all(self._directory.layout.blob(it).exists() for it in source.digests)
 
+    def set_aside(self, key: str) -> EngineManifest | None:
+        """The manifest of an entry whose engine was damaged. Its source can build the engine again."""
+        return (self._tier.bucket.entries if self._tier else self._directory.entries).set_aside_manifest(key)
+
     def paths_behind(self, digests: Iterable[str]) -> list[Path]:
         """The folders that change when one of these files comes or goes, but not when it is used."""
         return list(dict.fromkeys(self._directory.layout.blob(digest).parent for digest in digests))

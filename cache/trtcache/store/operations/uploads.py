@@ -178,7 +178,7 @@ class Uploads:
         """Remove the blobs that came with a failed request, unless something else has used them or needs them."""
         with self._directory.locks.space():
             others = [it for it in self._directory.jobs.active() if it.id != (ending and ending.id)]
-            needed = {digest for other in others for digest in other.request.digests()}
+            needed = {digest for other in others for digest in other.digests()}
             for digest, stored_at in new_blobs.items():
                 with suppress(FileNotFoundError):
                     if digest not in needed and self._layout.blob(digest).stat().st_mtime_ns == stored_at:

@@ -1,6 +1,7 @@
 """Choosing the items to evict, by the order and the protections in the table of kinds."""
 
 import heapq
+import math
 import time
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from trtcache.store.directory import Directory
 from trtcache.store.kinds import KINDS, Kind, ProtectedBy
 from trtcache.store.upkeep.protection import Protection
+from trtcache.store.upkeep.retention import DEFAULT_KEEP_REVISIONS, Retention
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,18 @@ class Victim:
 class Eviction:
     """One round of eviction. Its callers hold the `space` lock, so no job, pin or alias is added meanwhile."""
 
-    def __init__(self, directory: Directory, *, finishing: str | None = None, sparing: str | None = None) -> None:
+    def __init__(
+        self,
+        directory: Directory,
+        keep_revisions: int = DEFAULT_KEEP_REVISIONS,
+        *,
+        finishing: str | None = None,
+        sparing: str | None = None,
+    ) -> None:
         """The uploads of the job `finishing` count as free room, but stay for now. The entry `sparing` stays."""
         self._directory = directory
         self._protection = None if directory.is_tier else Protection.of(directory)  # A tier holds only copies.
+        self._retention = self._protection and Retention(self._protection, keep_revisions)
         self._sparing = sparing
         self._needed: set[tuple[Kind, str]] = set()
         self._needed_briefly: set[tuple[Kind, str]] = set()
@@ -37,23 +47,32 @@ class Eviction:
                 elif need[0] != "statistics":  # A job can compute its statistics again.
                     self._needed.add(need)
 
-    def choose_victims(self, excess: int, chosen: Container[tuple[Kind, str]] = ()) -> list[Victim]:
-        """Choose items until they add up to `excess` bytes, or until none is left. Those in `chosen` are skipped."""
+    def choose_victims(
+        self, excess: int, chosen: Container[tuple[Kind, str]] = (), *, last_resort: bool = False
+    ) -> list[Victim]:
+        """Choose items until they add up to `excess` bytes, or until none is left. Those in `chosen` are skipped.
+
+        With `last_resort`, retained items follow when all others are chosen.
+        """
         victims = []
-        for victim in self._in_order() if excess > 0 else ():
+        for victim in self._in_order(last_resort) if excess > 0 else ():
             if (victim.kind, victim.key) not in chosen:
                 victims.append(self.choose(victim))
                 if (excess := excess - victim.size) <= 0:
                     break
         return victims
 
-    def least_used(self, kind: Kind) -> Iterator[Victim]:
-        """The items of one kind that may be evicted, the least recently used first."""
+    def least_used(self, kind: Kind, *, before: float = math.inf, retained: bool = False) -> Iterator[Victim]:
+        """The items of one kind that may be evicted, the least recently used first: the retained ones, or the
+        others.
+        """
         if ProtectedBy.ENTRIES in KINDS[kind].protected_by:
             self._directory.index.check_users_of_tables()
             self._directory.inventory.reconcile()  # An entry that the index does not know yet may refer to the item.
         for used, key in self._by_last_use(kind):
-            if self._may_go(kind, key):
+            if used >= before:
+                return
+            if self._may_go(kind, key) and retained == bool(self._retention and self._retention.retains(kind, key)):
                 yield Victim(kind, key, used, self._directory.inventory.size(kind, key))
 
     def choose(self, victim: Victim) -> Victim:
@@ -83,15 +102,22 @@ class Eviction:
             directory.usage.count("evictions")
         return True
 
-    def _in_order(self) -> Iterator[Victim]:
+    def _in_order(self, last_resort: bool) -> Iterator[Victim]:
         now = time.time_ns()
         turns = [(rules.eviction_rank, kind, False) for kind, rules in KINDS.items()]
         turns += [(rules.held_rank, kind, True) for kind, rules in KINDS.items() if rules.held_rank]
+        tables: set[Victim] = set()
         for _, kind, is_held in sorted(turns):
             for victim in self.least_used(kind):
                 # The last use of a held item lies in the future.
                 if KINDS[kind].held_rank is None or (victim.used > now) == is_held:
+                    tables |= {victim} if ProtectedBy.ENTRIES in KINDS[kind].protected_by else set()
                     yield victim
+        if last_resort:
+            for _, kind in sorted((rules.retained_rank, kind) for kind, rules in KINDS.items() if rules.retained_rank):
+                yield from self.least_used(kind, retained=True)
+            for kind in (kind for kind, rules in KINDS.items() if ProtectedBy.ENTRIES in rules.protected_by):
+                yield from (victim for victim in self.least_used(kind) if victim not in tables)
 
     def _may_go(self, kind: Kind, key: str) -> bool:
         protected_by = KINDS[kind].protected_by

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile
 
 from trtcache.store.directory import Directory
 from trtcache.store.disk.layout import keys_in
@@ -32,7 +31,7 @@ def prune_directory(directory: Directory, space: Space, unused_for: float | None
     space.restore_limit()
     removed = _carry_out([*_temporaries(directory), *_ended_jobs(directory)], dry_run)
     with directory.locks.space():
-        eviction = Eviction(directory)
+        eviction = Eviction(directory, space.keep_revisions)
         unused = list(map(eviction.choose, _unused(eviction, unused_for)))
         excess = space.excess() - sum(victim.size for victim in unused)
         over = eviction.choose_victims(excess, {(it.kind, it.key) for it in unused})
@@ -81,4 +80,4 @@ def _unused(eviction: Eviction, unused_for: float | None) -> Iterator[Victim]:
     for kind in sorted(KINDS, key=lambda kind: KINDS[kind].eviction_rank):
         if (seconds := kept_seconds(kind, unused_for)) is not None:
             before = time.time_ns() - int(seconds * 1e9)
-            yield from takewhile(lambda victim: victim.used < before, eviction.least_used(kind))  # noqa: B023
+            yield from eviction.least_used(kind, before=before)

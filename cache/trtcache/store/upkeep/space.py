@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pydantic import Field
+
 from trtcache.errors import CacheFullError
 from trtcache.store.directory import Directory
 from trtcache.store.upkeep.eviction import Eviction
+from trtcache.store.upkeep.retention import DEFAULT_KEEP_REVISIONS
 from trtcache.support.checksums import ChecksummedModel, DamagedError
 
 DEFAULT_MAX_SIZE = 200 * 10**9
@@ -15,11 +18,13 @@ DEFAULT_MAX_SIZE = 200 * 10**9
 
 class _Limits(ChecksummedModel):
     max_size: int
+    keep_revisions: int | None = Field(None, exclude_if=lambda value: value is None)
 
 
 class Space:
-    def __init__(self, directory: Directory, max_size: int | None) -> None:
+    def __init__(self, directory: Directory, max_size: int | None, keep_revisions: int | None = None) -> None:
         self._directory = directory
+        self._keep_revisions = keep_revisions
         self._max_size = max_size
         self._has_announced = False
         self._limits_path = directory.layout.root / "limits.json"
@@ -29,11 +34,27 @@ class Space:
         """The size limit. A command with none uses the last server's, since the default could empty a larger cache."""
         if self._max_size is not None:
             return self._max_size
-        return self._announced_limit() or (2**62 if self._limits_path.exists() else DEFAULT_MAX_SIZE)
+        return (
+            announced.max_size
+            if (announced := self._announced())
+            else (2**62 if self._limits_path.exists() else DEFAULT_MAX_SIZE)
+        )
 
-    def _announced_limit(self) -> int | None:
+    @property
+    def keep_revisions(self) -> int:
+        """A command with no setting of its own uses the last server's, so that it prunes nothing that is retained."""
+        if self._keep_revisions is not None:
+            return self._keep_revisions
+        announced = self._announced()
+        return (
+            DEFAULT_KEEP_REVISIONS
+            if announced is None or announced.keep_revisions is None
+            else announced.keep_revisions
+        )
+
+    def _announced(self) -> _Limits | None:
         try:
-            return _Limits.load(self._limits_path.read_bytes()).max_size
+            return _Limits.load(self._limits_path.read_bytes())
         except (FileNotFoundError, DamagedError):
             return None
 
@@ -41,11 +62,12 @@ class Space:
         """Store a server's limit, for the commands that use the same directory."""
         self._max_size, self._has_announced = self._max_size or DEFAULT_MAX_SIZE, True
         with suppress(OSError):  # A server must start on a full disk.
-            self._directory.layout.scratch.write_file(self._limits_path, _Limits(max_size=self._max_size).dump())
+            limits = _Limits(max_size=self._max_size, keep_revisions=self._keep_revisions)
+            self._directory.layout.scratch.write_file(self._limits_path, limits.dump())
 
     def restore_limit(self) -> None:
         """Store a server's limit again if its file is lost or damaged."""
-        if self._has_announced and self._announced_limit() is None:
+        if self._has_announced and self._announced() is None:
             self.announce_limit()
 
     def used(self) -> int:
@@ -73,8 +95,8 @@ class Space:
             )
         with self._directory.locks.space():
             while (excess := self.excess(size)) > 0:
-                eviction = Eviction(self._directory, finishing=finishing)
-                victims = eviction.choose_victims(excess)
+                eviction = Eviction(self._directory, self.keep_revisions, finishing=finishing)
+                victims = eviction.choose_victims(excess, last_resort=True)
                 if (freed := sum(victim.size for victim in victims)) < excess:
                     if self.excess(size) < excess:  # An upload has ended meanwhile.
                         continue
@@ -100,8 +122,15 @@ class Space:
         """Evict what is over the limit, as far as possible. `sparing` is a new entry that nobody has fetched yet."""
         if self.excess() > 0:
             with self._directory.locks.space():
-                eviction = Eviction(self._directory, sparing=sparing)
-                for victim in eviction.choose_victims(self.excess()):
+                # A new entry may have counted on the room of its uploads, which have become its retained source.
+                # Retained items go only if that brings the cache within its limit.
+                excess = self.excess()
+                for last_resort in (True, False):
+                    eviction = Eviction(self._directory, self.keep_revisions, sparing=sparing)
+                    victims = eviction.choose_victims(excess, last_resort=last_resort)
+                    if sum(victim.size for victim in victims) >= excess:
+                        break
+                for victim in victims:
                     eviction.remove(victim)
 
 

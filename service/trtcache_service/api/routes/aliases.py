@@ -7,10 +7,10 @@ from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
-from trtcache.aliases import Alias, Aliases, AliasKeys, Node, alias_name
+from trtcache.aliases import Alias, Aliases, Node, alias_name
 from trtcache.errors import InvalidOptionsError
+from trtcache.lifecycle import AliasRequest
 from trtcache.record import Record
-from trtcache.section import Section
 from trtcache.store.operations.references import ExpectedState
 from trtcache_service.api.bodies import json_body
 from trtcache_service.api.dependencies import Service
@@ -18,17 +18,6 @@ from trtcache_service.api.from_memory import json_response, remember
 from trtcache_service.api.problems import documented
 
 router = APIRouter(prefix="/aliases", tags=["aliases"], responses=documented(422, 503))
-
-
-class AliasRequest(Section):
-    keys: list[str] | None = Field(None, description="One key for each target.")
-    members: dict[str, list[str]] | None = Field(None, description="In place of `keys`: the keys of each member.")
-    message: str | None = Field(None, description="Why the alias moves. Its history keeps this.")
-
-    def alias_keys(self) -> AliasKeys:
-        if (self.keys is None) == (self.members is None):
-            raise InvalidOptionsError('Give either "keys", a list, or "members", an object with a list for each.')
-        return self.members or self.keys or []
 
 
 class _Resolving(Node):
@@ -49,8 +38,8 @@ async def _expected(
     return int(revision[1]) if revision else -1
 
 
-_Name = Annotated[str, Path(description="NAME or NAME:TAG.", examples=["detector:prod"])]
-_Expected = Annotated[ExpectedState, Depends(_expected)]
+AliasName = Annotated[str, Path(description="NAME or NAME:TAG.", examples=["detector:prod"])]
+Expected = Annotated[ExpectedState, Depends(_expected)]
 _Message = Annotated[str | None, Query(description="Why the alias moves. Its history keeps this.")]
 _BODY = {"required": True, "content": {"application/json": {"schema": AliasRequest.model_json_schema()}}}
 
@@ -70,7 +59,9 @@ def list_aliases(service: Service) -> Aliases:
     responses={201: {"model": Alias, "description": "It is new."}, **documented(404, 408, 409, 412, 413, 507)},
     openapi_extra={"requestBody": _BODY},
 )
-async def put_alias(request: Request, response: Response, service: Service, name: _Name, expected: _Expected) -> Alias:
+async def put_alias(
+    request: Request, response: Response, service: Service, name: AliasName, expected: Expected
+) -> Alias:
     wanted = await json_body(request, service, AliasRequest)
     alias, is_new = await run_in_threadpool(service.aliases.set, name, wanted.alias_keys(), expected, wanted.message)
     response.status_code = 201 if is_new else 200
@@ -81,7 +72,9 @@ async def put_alias(request: Request, response: Response, service: Service, name
 @router.get(
     "/{name}", summary="The record of the engine that loads on a node", response_model=Record, responses=documented(404)
 )
-def resolve_alias(request: Request, service: Service, name: _Name, query: Annotated[_Resolving, Query()]) -> Response:
+def resolve_alias(
+    request: Request, service: Service, name: AliasName, query: Annotated[_Resolving, Query()]
+) -> Response:
     record, revision = service.aliases.resolve(name, Node(**query.model_dump(exclude={"member"})), query.member)
     _tag(response := json_response(record), revision)
     if not record.lacks_table:
@@ -90,7 +83,7 @@ def resolve_alias(request: Request, service: Service, name: _Name, query: Annota
 
 
 @router.get("/{name}/history", summary="An alias, with all its engines and revisions", responses=documented(404))
-def get_alias_history(response: Response, service: Service, name: _Name) -> Alias:
+def get_alias_history(response: Response, service: Service, name: AliasName) -> Alias:
     _tag(response, (alias := service.aliases.get(name)).revision)
     return alias
 
@@ -99,8 +92,8 @@ def get_alias_history(response: Response, service: Service, name: _Name) -> Alia
 def roll_back_alias(
     response: Response,
     service: Service,
-    name: _Name,
-    expected: _Expected,
+    name: AliasName,
+    expected: Expected,
     to: Annotated[int | None, Query(ge=1, le=10**18, description="A revision. Default: the one before.")] = None,
     message: _Message = None,
 ) -> Alias:
@@ -109,5 +102,5 @@ def roll_back_alias(
 
 
 @router.delete("/{name}", summary="Delete an alias", status_code=204, responses=documented(404, 412, 507))
-def delete_alias(service: Service, name: _Name, expected: _Expected, message: _Message = None) -> None:
+def delete_alias(service: Service, name: AliasName, expected: Expected, message: _Message = None) -> None:
     service.aliases.delete(name, expected, message)

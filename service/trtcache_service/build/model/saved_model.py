@@ -46,7 +46,7 @@ def save_proto(proto: onnx.ModelProto, weights_dir: Path, folder: Path) -> list[
     """Like `save_model`, but for a proto, which is destroyed in the process."""
     folder.mkdir(parents=True, exist_ok=True)
     files = [folder / MODEL_NAME]
-    stored = list(_stored_tensors(proto))
+    stored = list(stored_tensors(proto))
     if proto.ByteSize() + sum(map(byte_size, stored)) <= MAX_MODEL_BYTES:
         pieces = _pieces(proto)
     else:
@@ -78,13 +78,13 @@ def _is_stored(message: Any) -> bool:
     return isinstance(message, onnx.TensorProto) and message.data_location == onnx.TensorProto.EXTERNAL
 
 
-def _stored_tensors(message: Any) -> Iterator[onnx.TensorProto]:
+def stored_tensors(message: Any) -> Iterator[onnx.TensorProto]:
     if _is_stored(message):
         yield message
     elif not isinstance(message, onnx.TensorProto):
         for _, _, members in _children(message):
             for member in members:
-                yield from _stored_tensors(member)
+                yield from stored_tensors(member)
 
 
 def _pieces(message: Any) -> list[bytes | _Span]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, TrtcacheError, UnavailableError
 from trtcache.keys.specs import BuildSpec, DataSpec
 from trtcache.record import Progress
+from trtcache.request import BuildRequest
 from trtcache.store.job import Job
 from trtcache.store.store import Store
 from trtcache.target import AvailableTarget, choose
@@ -97,6 +98,11 @@ class BuildContext:
     def dataset(self, feed: DataSpec) -> Dataset:
         self.store.uploads.verify([feed.data])
         return open_feed(self.store.uploads.path(feed.data), feed, self.loaded.request, self.loaded.summary)
+
+    def for_graph(self, request: BuildRequest, spec: BuildSpec, name: str) -> "BuildContext":
+        """A context in which another request's model is converted. The plugins of this job are loaded already."""
+        job = self.job.model_copy(update={"request": request, "spec": spec.model_copy(update={"plugins": {}})})
+        return BuildContext(self.store, self._settings, job, self.new_scratch(name), self.log, self.set_fallback)
 
     def new_scratch(self, name: str) -> Path:
         (path := self.scratch / name).mkdir(exist_ok=True)

@@ -20,6 +20,7 @@ COMMANDS = {
     "diff": ("explain:diff", "Compare two engines."),
     "info": ("info:info", "Describe an engine, by its key, alias or file."),
     "alias": ("alias:app", "Manage aliases, such as detector:prod."),
+    "rebuild": ("rebuild:rebuild", "Rebuild engines for a new TensorRT or another GPU."),
     "pull": ("pull:pull", "Fetch an alias's engine for this machine."),
     "export": ("export:export", "Pack an engine for Triton or ONNX Runtime, or for another site."),
     "import": ("imports:import_files", "Store engines that were built elsewhere, or an OCI archive."),

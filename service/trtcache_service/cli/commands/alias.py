@@ -1,15 +1,19 @@
 """`trtcache alias`."""
 
 import json
+from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
 from trtcache.cli.flag_groups import with_flag_groups
-from trtcache.cli.output import print_table, print_warnings, reported_failures
+from trtcache.cli.output import print_table, print_warnings, progress_display, reported_failures, say
 from trtcache.errors import InvalidOptionsError
 from trtcache_service.cli.connection import CacheLocation, expand_key
 from trtcache_service.cli.flags import common
+from trtcache_service.cli.flags.options import parse_recipe
+from trtcache_service.sources import data_file
 
 if TYPE_CHECKING:
     from trtcache.aliases import Alias, AliasKeys, Revision
@@ -54,6 +58,62 @@ def set_alias(
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         alias = cache.set_alias(name, _expanded(cache, keys), expected=_expected(if_match), message=message)
     _print(alias, as_json=as_json)
+
+
+@app.command()
+@with_flag_groups
+def promote(
+    *,
+    name: _Name,
+    keys: _Keys,
+    validation_data: Annotated[
+        list[str],
+        Option(
+            metavar="[MEMBER=]FILE",
+            help="Samples to compare on: a .npy or .npz file, or a zip or folder of such files or of images. Repeat "
+            "it with MEMBER= for members that take other inputs.",
+        ),
+    ],
+    min_cosine: Annotated[
+        float | None, Option(help="The lowest cosine similarity allowed for each output. Default: 0.99.")
+    ] = None,
+    min_top1_agreement: Annotated[
+        float | None, Option(help="The lowest share of samples whose top class must stay, from 0 to 1.")
+    ] = None,
+    preprocess: common.Recipe = None,
+    if_match: _IfMatch = None,
+    message: _Message = None,
+    as_json: common.AsJson = False,
+    location: CacheLocation,
+    plugin_dir: common.PluginDir = None,
+) -> None:
+    """Point an alias at these engines only if they take the same inputs and give nearly the same outputs.
+
+    Each is compared with the engine that it replaces. Both graphs run on the CPU, with their precision simulated.
+    """
+    with reported_failures(as_json=as_json), ExitStack() as stack:
+        cache = stack.enter_context(location.open(must_exist=True, plugin_dir=plugin_dir))
+        wanted = _expanded(cache, keys)
+        data = {member: stack.enter_context(data_file(it)) for member, it in _data(validation_data, wanted).items()}
+        promotion = cache.promote_alias(
+            name,
+            wanted,
+            data,
+            min_cosine=min_cosine,
+            min_top1_agreement=min_top1_agreement,
+            preprocess=parse_recipe(preprocess),
+            expected=_expected(if_match),
+            message=message,
+            progress=stack.enter_context(progress_display()),
+        )
+    assert promotion.alias is not None
+    for comparison in promotion.comparisons:
+        say(comparison.summary())
+    print_warnings(promotion.alias.warnings)
+    if as_json:
+        print(promotion.model_dump_json(indent=2))
+    else:
+        _print_table([(promotion.alias.name, promotion.alias)])
 
 
 @app.command()
@@ -129,6 +189,19 @@ def _expanded(cache: "Cache", words: list[str]) -> "AliasKeys":
             raise InvalidOptionsError(f"{word!r:.100} has no member, but other keys do. Write each as MEMBER=KEY.")
         members.setdefault(member.strip().lower(), []).extend(expand_key(cache, key) for key in keys.split(","))
     return members
+
+
+def _data(words: list[str], keys: "AliasKeys") -> dict[str, Path]:
+    """The data by member, with "" for all others. A path may itself hold "=", so only a member's name is split off."""
+    data: dict[str, Path] = {}
+    for word in words:
+        member, has_member, path = word.partition("=")
+        if not (has_member and isinstance(keys, dict) and (member := member.strip().lower()) in keys):
+            member, path = "", word
+        if member in data:
+            raise InvalidOptionsError("--validation-data is given twice for the same engines. Write MEMBER=FILE.")
+        data[member] = Path(path)
+    return data
 
 
 def _expected(revision: int | None) -> "Expected":

@@ -1,7 +1,5 @@
 """`trtcache build`."""
 
-import io
-import json
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,7 +10,8 @@ from typer import Option
 
 from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_warnings, progress_display, reported_failures, say
-from trtcache.client.files import OnProgress, check_output, write_output
+from trtcache.client.files import OnProgress, check_output
+from trtcache.client.folders import write_parts
 from trtcache.errors import InvalidOptionsError, TrtcacheError
 from trtcache.record import Record
 from trtcache_service.cli.connection import CacheLocation
@@ -90,7 +89,7 @@ def _check_outputs(output: Path | None, saved_model: Path | None, inputs: list[P
 
 def _write_result(cache: "Cache", record: Record, output: Path, inputs: list[Path], show: OnProgress) -> Record:
     if record.parts:
-        _write_parts(cache, record, output, inputs, show)
+        write_parts(cache, record, output, show, inputs)
         return record
     if output.is_dir():  # Partitioning was asked for, but TensorRT supports the whole model.
         (output / "parts.json").unlink(missing_ok=True)
@@ -107,29 +106,6 @@ def _save_model(cache: "Cache", record: Record, path: Path, inputs: list[Path], 
         check_output(path.with_name(_MODEL_DATA), inputs, "The saved model's data")
         cache.fetch_model(record.key, path.with_name(_MODEL_DATA), data=True, progress=show)
     cache.fetch_model(record.key, path, progress=show)
-
-
-def _write_parts(cache: "Cache", record: Record, folder: Path, inputs: list[Path], show: OnProgress) -> None:
-    """parts.json is removed first and written last, so that it never lists parts of two different models."""
-    if folder.exists() and not folder.is_dir():
-        raise InvalidOptionsError(f"The model is built in parts, and -o {str(folder)!r} is a file. Give a folder.")
-    (folder / "parts.json").unlink(missing_ok=True)
-    listing = []
-    for part in record.parts or []:
-        name = f"part-{part.index}.{part.kind}"
-        if part.key is None and "model_data" in part.links:  # All such parts use one name for their weights.
-            name = f"part-{part.index}/model.onnx"
-            data = (folder / name).with_name(_MODEL_DATA)
-            cache.fetch_model(record.key, data, part=part.index, data=True, progress=show)
-        check_output(folder / name, inputs)
-        if part.key is None:
-            cache.fetch_model(record.key, folder / name, part=part.index, progress=show)
-        else:
-            cache.fetch(part.key, folder / name, progress=show)
-        listing.append({"file": name} | part.model_dump(mode="json", exclude={"links"}))
-    write_output(
-        io.BytesIO(json.dumps({"key": record.key, "parts": listing}, indent=2).encode()), folder / "parts.json"
-    )
 
 
 def _print_summary(record: Record, where: Path | str) -> None:

@@ -1,17 +1,28 @@
 """`trtcache key`, `why` and `diff`. None of them builds."""
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from trtcache.cli.flag_groups import with_flag_groups
-from trtcache.cli.output import ExitStatus, print_table, print_warnings, printable, progress_display, reported_failures
+from trtcache.cli.output import (
+    ExitStatus,
+    print_table,
+    print_warnings,
+    printable,
+    progress_display,
+    reported_failures,
+    say,
+)
 from trtcache.support.text import format_size
 from trtcache_service.cli.alias_flags import AliasFlags, KeyOrAlias
 from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
+from trtcache_service.cli.flags.options import parse_recipe
 from trtcache_service.cli.flags.request import EngineFlags, LocalSettings, submission_from
+from trtcache_service.sources import data_file
 
 if TYPE_CHECKING:
     from trtcache.explain import Difference
@@ -63,11 +74,18 @@ def diff(
     key: KeyOrAlias,
     other: KeyOrAlias,
     alias: AliasFlags,
+    validation_data: Annotated[
+        Path | None, Option(help="Compare the outputs of the engines' graphs on these samples instead.")
+    ] = None,
+    preprocess: common.Recipe = None,
     exit_code: _ExitCode = False,
     as_json: common.AsJson = False,
     location: CacheLocation,
 ) -> None:
     """Compare two engines: their requests, their sizes and the precisions of their layers."""
+    if validation_data:
+        _diff_outputs((key, other), alias, validation_data, preprocess, location, as_json=as_json, exit_code=exit_code)
+        return
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         found = cache.diff(alias.key_of(cache, key), alias.key_of(cache, other))
     if as_json:
@@ -84,6 +102,35 @@ def diff(
         if len(layers) > _MAX_LAYERS:
             print(f"and {len(layers) - _MAX_LAYERS:,} more; --json has them all")
     raise Exit(ExitStatus.DIFFERS if exit_code and found.keys[0] != found.keys[1] else 0)
+
+
+def _diff_outputs(
+    names: tuple[str, str],
+    alias: AliasFlags,
+    data: Path,
+    recipe: str | None,
+    location: CacheLocation,
+    *,
+    as_json: bool,
+    exit_code: bool,
+) -> None:
+    with (
+        reported_failures(as_json=as_json),
+        location.open(must_exist=True) as cache,
+        data_file(data) as file,
+        progress_display() as show,
+    ):
+        keys = alias.key_of(cache, names[0]), alias.key_of(cache, names[1])
+        found = cache.compare(*keys, file, preprocess=parse_recipe(recipe), progress=show)
+    print_warnings(found.warnings)
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        figures = [(it.name, (it.cosine, it.top1_agreement, it.max_error)) for it in found.outputs]
+        rows = [[name, *("-" if it is None else f"{it:.6g}" for it in own)] for name, own in figures]
+        print_table(["OUTPUT", "COSINE", "TOP-1 AGREEMENT", "LARGEST ERROR"], rows)
+        say(f"Simulated on the CPU. {found.summary()}")
+    raise Exit(ExitStatus.DIFFERS if exit_code and any(it.max_error != 0 for it in found.outputs) else 0)
 
 
 def _dry_run(flags: EngineFlags, location: CacheLocation, settings: LocalSettings, *, as_json: bool) -> "Record":

@@ -24,6 +24,9 @@ def serve(
     backend: common.Backend = None,
     gpus: common.GpuNumbers = None,
     max_size: common.MaxSize = None,
+    keep_revisions: Annotated[
+        int | None, Option(help="How many earlier revisions of an alias keep their engines. Default: 3.")
+    ] = None,
     max_upload: Annotated[str | None, Option(help="Size limit of a request body. Default: 64GB.")] = None,
     max_builds: Annotated[int | None, Option(help="Builds that each process runs at once. Default: 2.")] = None,
     max_total_builds: Annotated[
@@ -80,6 +83,7 @@ def serve(
             backend=backend,
             gpus=gpus,
             max_size=max_size,
+            keep_revisions=keep_revisions,
             max_upload=max_upload,
             max_builds=max_builds,
             max_total_builds=max_total_builds,

@@ -184,7 +184,8 @@ def prune(
 ) -> None:
     """Remove leftover files, and evict until the cache fits its size limit.
 
-    Pinned engines, the engines of aliases and the inputs of unfinished jobs stay.
+    Pinned and aliased engines stay, with their sources. So do the engines of each alias's last revisions, and the
+    inputs of unfinished jobs.
     """
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         done = cache.prune(max_size=max_size, unused_for=unused_for, dry_run=dry_run)

@@ -44,3 +44,7 @@ DrainTimeout = Annotated[float | None, Option(help="Seconds that running work ge
 WorkerTimeout = Annotated[
     float | None, Option(help="Seconds without a heartbeat after which a farm worker counts as lost. Default: 30.")
 ]
+Recipe = Annotated[
+    str | None,
+    Option(help="How images become the input, as JSON. Default: the --preprocess that the engines were built with."),
+]

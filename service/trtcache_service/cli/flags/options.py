@@ -85,3 +85,9 @@ def parse_labels(flags: list[str]) -> dict[str, str]:
         if "=" not in flag:
             raise InvalidOptionsError(f"--label {flag!r} has no value. Write it as NAME=VALUE.")
     return dict(flag.split("=", 1) for flag in flags)
+
+
+def parse_recipe(text: str | None) -> dict[str, Any] | None:
+    from trtcache.request import load_json_object
+
+    return None if text is None else load_json_object(text.encode(errors="surrogateescape"), "--preprocess")

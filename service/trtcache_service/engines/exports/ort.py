@@ -1,6 +1,6 @@
 """The ONNX model of one EPContext node, through which ONNX Runtime loads an engine."""
 
-from onnx import TensorProto, ValueInfoProto, helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from trtcache.capabilities import BACKENDS, title
 from trtcache.errors import InvalidOptionsError, listed
@@ -28,23 +28,8 @@ _TYPES = {
 
 def context_model(subject: EngineDescription, name: str, engine_file: str) -> bytes:
     """Serialize the model. `engine_file` is the name of the engine's file, in the same folder as the model."""
-    subject.check_has_weights("ONNX Runtime")
-    _check_has_no_host_code(subject)
-    target = subject.target
-    node = helper.make_node(
-        "EPContext",
-        [tensor.name for tensor in subject.inputs],
-        [tensor.name for tensor in subject.outputs],
-        name=f"trtcache_{subject.key}",
-        domain=_DOMAIN,
-        embed_mode=0,
-        ep_cache_context=engine_file,
-        ep_sdk_version=target.version,
-        hardware_architecture=_architecture(target),
-        partition_name=f"trtcache_{subject.key}",  # TensorRT-RTX's provider names its cache of kernels by this
-        source=BACKENDS[target.backend].ort_provider,
-    )
-    graph = helper.make_graph([node], name, list(map(_value, subject.inputs)), list(map(_value, subject.outputs)))
+    node, inputs, outputs = context_node(subject, f"trtcache_{subject.key}", engine_file)
+    graph, target = helper.make_graph([node], name, inputs, outputs), subject.target
     purpose = f"For {BACKENDS[target.backend].ort_provider} with {title(target.backend, target.version)}."
     model = helper.make_model(
         graph,
@@ -55,6 +40,29 @@ def context_model(subject: EngineDescription, name: str, engine_file: str) -> by
     )
     serialized: bytes = model.SerializeToString(deterministic=True)
     return serialized
+
+
+def context_node(
+    subject: EngineDescription, name: str, engine_file: str
+) -> tuple[NodeProto, list[ValueInfoProto], list[ValueInfoProto]]:
+    """The EPContext node that loads an engine, with its inputs and outputs."""
+    subject.check_has_weights("ONNX Runtime")
+    _check_has_no_host_code(subject)
+    target = subject.target
+    node = helper.make_node(
+        "EPContext",
+        [tensor.name for tensor in subject.inputs],
+        [tensor.name for tensor in subject.outputs],
+        name=name,
+        domain=_DOMAIN,
+        embed_mode=0,
+        ep_cache_context=engine_file,
+        ep_sdk_version=target.version,
+        hardware_architecture=_architecture(target),
+        partition_name=name,  # TensorRT-RTX's provider names its cache of kernels by this
+        source=BACKENDS[target.backend].ort_provider,
+    )
+    return node, list(map(_value, subject.inputs)), list(map(_value, subject.outputs))
 
 
 def context_notes(subject: EngineDescription) -> list[str]:

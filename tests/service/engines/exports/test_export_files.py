@@ -154,7 +154,10 @@ def test_the_context_model_names_the_provider_that_fits(target, provider, archit
 
 def export_of(path):
     return Export(
-        "a.tar", {f"{'n' * 128}/config.pbtxt": b"text"}, f"{'n' * 128}/1/model.plan", OpenFile(path.open("rb"), "e"), 7
+        "a.tar",
+        {f"{'n' * 128}/config.pbtxt": b"text"},
+        {f"{'n' * 128}/1/model.plan": OpenFile(path.open("rb"), "e")},
+        7,
     )
 
 
