@@ -55,3 +55,8 @@ class Part(Group):
     )
     key: str | None = Field(None, description="An engine part's key. The engine has a record of its own.")
     links: dict[str, str] = {}
+
+    @property
+    def engine_sha256(self) -> str | None:
+        """The SHA-256 of a built engine part, which its link names."""
+        return self.links.get("blob", "").partition("?sha256=")[2] or None

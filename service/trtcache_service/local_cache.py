@@ -101,6 +101,11 @@ class LocalCache(EngineService):
             check(self._bundle(self.signatures.of_alias, name, revision), record)
         return record
 
+    def check_parts(self, record: Record, files: Mapping[str, Path]) -> None:
+        if verifier := self._verifier:
+            bundle = self._bundle(self.signatures.of_engine, record.key)
+            verifier.check_engine(bundle, record.key, None, record).require_files(files)
+
     def resolve_members(self, alias: str, **node: Any) -> dict[str, Record]:
         return resolve_all(lambda member: self.resolve(alias, member=member, **node))
 

@@ -114,7 +114,7 @@ def _pull_key(
     try:  # Fetching by key comes first, since it can do without the server.
         return {WHOLE: source.fetch(key, output, sha256=flags.sha256, progress=show)}, output
     except InvalidOptionsError:
-        if flags.sha256 or not (record := source.record(key)).parts:
+        if flags.sha256 or not (record := source.record(key)).parts or record.key != key:
             raise
     return _write(source, {WHOLE: record}, stem, flags, show)
 

@@ -386,6 +386,11 @@ class Client:
         if self._signed:
             self._signed.check_engine(hex_digest(key), hex_digest(sha256, "SHA-256"), None, self._policy)
 
+    def check_parts(self, record: Record, files: Mapping[str, Path]) -> None:
+        """With `verify_key`, raise SignatureInvalidError unless a partitioned model and its ONNX files are signed."""
+        if self._signed:
+            self._signed.check_engine(record.key, None, record, self._policy).require_files(files)
+
     def forget_revision(self, alias: str) -> None:
         """Accept any signed revision of an alias again, after the server was restored or set up anew."""
         self._seen.forget(alias_name(alias))

@@ -4,7 +4,7 @@ import io
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -30,6 +30,8 @@ class Fetcher(Protocol):
     def fetch_model(
         self, key: str, path: Path, *, part: int | None = None, data: bool = False, progress: OnProgress | None = None
     ) -> None: ...
+
+    def check_parts(self, record: Record, files: Mapping[str, Path]) -> None: ...
 
 
 def resolve_all(resolve: Callable[[str | None], Record], members: Sequence[str] = ()) -> dict[str, Record]:
@@ -90,18 +92,21 @@ def write_parts(
 
 
 def _fetch_parts(source: Fetcher, record: Record, folder: Path, progress: OnProgress | None) -> None:
-    listing = []
+    listing, onnx_files = [], {}
     for part in record.parts or []:
         name = f"part-{part.index}.{part.kind}"
         if part.key is None and "model_data" in part.links:  # All such parts use one name for their weights.
             name = f"part-{part.index}/model.onnx"
             data = (folder / name).with_name(_MODEL_DATA)
+            onnx_files[f"part-{part.index}.onnx.data"] = data
             source.fetch_model(record.key, data, part=part.index, data=True, progress=progress)
         if part.key is None:
+            onnx_files[f"part-{part.index}.onnx"] = folder / name
             source.fetch_model(record.key, folder / name, part=part.index, progress=progress)
         else:
-            source.fetch(part.key, folder / name, progress=progress)
+            source.fetch(part.key, folder / name, sha256=part.engine_sha256, progress=progress)
         listing.append({"file": name} | part.model_dump(mode="json", exclude={"links"}))
+    source.check_parts(record, onnx_files)
     _write_json(folder / PARTS_FILE, {"key": record.key, "parts": listing})
 
 

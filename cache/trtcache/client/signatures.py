@@ -117,6 +117,12 @@ def _signed_engine(claims: AliasClaims, member: str, node: Node, record: Record)
         raise SignatureInvalidError(f"{what} was signed with other members than those that came for it. {ALARM}")
     if [it.key for it in signed.parts] != [it.key for it in record.parts or []]:
         raise SignatureInvalidError(f"{what} was signed with other parts than those that came for it. {ALARM}")
+    for part, came in zip(signed.parts, record.parts or [], strict=True):
+        if part.key and part.sha256 != came.engine_sha256:
+            raise SignatureInvalidError(
+                f"{what} was signed for the SHA-256 {part.sha256}, and its part {part.key} has {came.engine_sha256}. "
+                f"{BUILT_AGAIN}"
+            )
     if not signed.parts and signed.sha256 != (found := record.engine.sha256 if record.engine else None):
         raise SignatureInvalidError(
             f"{what} was signed for the SHA-256 {signed.sha256}, and its engine {record.key} has {found}. {BUILT_AGAIN}"

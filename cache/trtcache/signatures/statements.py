@@ -6,6 +6,7 @@ for and with what it got.
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, Field
@@ -15,7 +16,7 @@ from trtcache.errors import SignatureInvalidError
 from trtcache.parts import Part, Tensor
 from trtcache.record import Record
 from trtcache.signatures.bundle import Bundle
-from trtcache.support.checksums import canonical_json
+from trtcache.support.checksums import FileDigest, canonical_json
 from trtcache.target import Target
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
@@ -113,6 +114,12 @@ class EngineClaims(Claims):
             raise SignatureInvalidError(
                 f"The engine {key} has the SHA-256 {sha256}, but {self.sha256} was signed. {ALARM}"
             )
+
+    def require_files(self, files: Mapping[str, Path]) -> None:
+        """Refuse unless these files of a partitioned model, by their stored names, have the signed bytes."""
+        for name, path in files.items():
+            if FileDigest.of_file(path).sha256 != self.files.get(name):
+                raise SignatureInvalidError(f"{name} of the model {self.key} differs from what was signed. {ALARM}")
 
     def require_same(self, found: "EngineClaims") -> None:
         """Refuse unless what a record or a manifest says is what was signed."""

@@ -14,8 +14,11 @@ from onnx import helper, numpy_helper
 from tests.service.build.partition.helpers import floats, parsed, run
 from tests.support import models
 from tests.support.server import Server, problem
+from tests.support.signing import key_pair
 from trtcache import Client
 from trtcache.errors import ForbiddenError
+from trtcache.store.manifests import EngineManifest
+from trtcache.support.checksums import FileDigest
 from trtcache_service.tokens import TOKEN_PATTERN, create_token
 
 NODE = ("--no-detect", "--compute-capability", "8.9")
@@ -109,7 +112,7 @@ def test_a_promotion_moves_only_for_close_outputs(either, versions, request):
 
 def test_the_lowered_graph_is_compared_and_not_the_upload(server):
     model, data = models.fragile()
-    options = {"precision": "int8", "accuracy": {"on_miss": "warn"}}
+    options = {"precision": "int8", "quantization": {"smoothing": False}, "accuracy": {"on_miss": "warn"}}
     original, ruined = server.build(model), server.build(model, options, calibration_data=data)
     body = {"key": original["key"], "other": ruined["key"], "validation_data": models.digest(data)}
     response = server.client.post("/comparisons", json=body, params={"wait": 100})
@@ -252,3 +255,20 @@ def test_a_token_changes_only_its_own_aliases(trtcache, tmp_path, versions, serv
         assert (team.alias("vision").revision, team.set_alias("speech-en:prod", versions[0]).actor) == (2, "speech")
         team.delete_alias("speech-en:prod")
         assert team.build(_save("new.onnx", models.dense())).built_by.actor == "speech"
+
+
+def test_a_verifying_node_refuses_a_changed_onnx_part(trtcache, monkeypatch):
+    monkeypatch.setenv("TRTCACHE_SIGNING_KEY", str(key_pair().private))
+    flags = "--partition", "--shape", "x=1x32,8x32", "--json"
+    key = trtcache("build", _save("parts.onnx", in_parts()), *flags)["key"]
+    assert "warning" not in trtcache("alias", "set", "signed", f"only={key}")
+    verifying = "--verify-key", key_pair().public, *NODE
+    trtcache("pull", "signed", "-o", "good", *verifying)
+    assert Path("good/only/part-1.onnx").exists()
+
+    folder = next(Path("own/v1/engines").glob(f"*/{key}"))
+    (folder / "part-1.onnx").write_bytes(other := (folder / "part-3.onnx").read_bytes())
+    manifest = EngineManifest.load((folder / "manifest.json").read_bytes())
+    (folder / "manifest.json").write_bytes(manifest.with_file("part-1.onnx", FileDigest.of_bytes(other)).dump())
+    assert "signature_invalid" in trtcache("pull", "signed", "-o", "bad", *verifying, status=1)
+    assert not Path("bad").exists()

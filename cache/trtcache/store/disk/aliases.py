@@ -40,7 +40,7 @@ class StoredRevision(Revision, ChecksummedModel):
     @model_serializer(mode="wrap")
     def _rename_engines(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         stored: dict[str, Any] = serialize(self)
-        if self.members or any(engine.parts for engine in self.engines):
+        if "engines" in stored and (self.members or any(engine.parts for engine in self.engines)):
             stored["models"] = stored.pop("engines")
         return stored
 
