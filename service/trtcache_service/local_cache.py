@@ -21,7 +21,7 @@ from trtcache.client.files import CHUNK_BYTES, OnProgress, StrPath, replacing
 from trtcache.client.folders import resolve_all
 from trtcache.client.lifecycle import ValidationData, comparison_request, promote, promotion_request, rebuild_all
 from trtcache.client.submission import Submission, supplies_source
-from trtcache.errors import NotFoundError, TrtcacheError
+from trtcache.errors import InvalidOptionsError, NotFoundError, TrtcacheError
 from trtcache.lifecycle import AliasRebuild, AliasRebuildRequest, ComparisonRecord, Promotion
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, Record, Stats
@@ -131,6 +131,8 @@ class LocalCache(EngineService):
         if format.strip().lower() == "oci":
             export = self.archives.of_engine(key) if is_key(key) else self.archives.of_alias(key)
         else:
+            if self._verifier and self.record(key).parts:
+                raise InvalidOptionsError("No signature covers a partitioned model's export. Pull its parts instead.")
             if self._verifier:
                 self.check_signature(key, ready_engine(key, None, self.record)[1].sha256)
             export = self.exports.open(hex_digest(key), format, name, batching=batching)
