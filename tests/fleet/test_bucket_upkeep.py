@@ -71,6 +71,7 @@ def test_prune_takes_what_is_unused_and_spares_what_any_node_needs(fleet, bucket
         ("uploads", "blobs/aa/begun"),
     }
     kept = {fresh, *(models.digest(order.files["model"]) for order in (waiting, on_the_farm))}
+    kept |= {pinned.source.model, pinned.source.calibration_data, aliased.source.model}
     assert {f"sha256:{name[-64:]}" for name in fleet.names("blobs/")} == kept
     assert list(pruner.tier.objects.unfinished_uploads()) == []
 
@@ -106,7 +107,10 @@ def test_prune_spares_what_comes_into_use_while_it_runs(fleet, monkeypatch):
     monkeypatch.setattr(collecting.BucketPruner, "_survey", be_overtaken)
     removed = _in_bucket(pruner.prune_bucket())
     assert not [it for it in removed if it[0] in ("engines", "calibration")]
-    assert {f"sha256:{name[-64:]}" for name in fleet.names("blobs/")} == set(order.request().digests())
+    assert {f"sha256:{name[-64:]}" for name in fleet.names("blobs/")} == {
+        *order.request().digests(),
+        pinned.source.model,
+    }
     assert pruner.files.table(record.key) == recording().table
     assert pruner.engine(pinned.key) == node.engine(pinned.key)
 

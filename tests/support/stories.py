@@ -79,11 +79,13 @@ def upload_at_the_cost_of_an_engine(desk):
 def release_members_and_rebuild(desk):
     """The encoder's entry has no source, as from trtcache 0.1, and the decoder's model has been evicted."""
     encoder, decoder = Order(), Order()
+    asked = AliasRebuildRequest(target={"compute_capability": "8.9"})
+    for order in (encoder, decoder):  # A rebuild's jobs are ordinary ones, which the other stories break off.
+        desk.build(order, target=asked.target)
     members = {"encoder": [desk.build(encoder).key], "decoder": [desk.build(decoder).key]}
     desk.directory.entries.rewrite_manifest(desk.files.manifest(encoder.key).model_copy(update={"source": None}))
     desk.directory.remove_item("blobs", models.digest(decoder.files["model"])[7:])
     desk.directory.inventory.refresh("engines", encoder.key)
-    asked = AliasRebuildRequest(target={"compute_capability": "8.9"})
 
     def hit(order, **how):
         """A hit is served even if the disk refuses its source. Then the next hit stores it."""
@@ -98,25 +100,16 @@ def release_members_and_rebuild(desk):
         alias = desk.service.aliases.get("speech")
         return [[len(it) for it in revision.members.values()] for revision in (alias, *alias.history)]
 
-    def start_rebuild(desk):
+    def rebuild(desk):
         for engine in desk.service.rebuilds.alias("speech", asked).engines:
             if engine.error:
                 raise engine.error.to_error()
-
-    def finish_rebuild(desk):
-        desk.work()
-        start_rebuild(desk)
-
-    def is_started(desk):
-        engines = desk.service.rebuilds.alias("speech", asked, dry_run=True).engines
-        return all(engine.status not in ("absent", "failed") for engine in engines)
 
     return [
         hit(encoder, upload=False),
         Act(lambda desk: desk.service.aliases.set("speech", members), lambda desk: sizes(desk)[-1] == [1, 1]),
         hit(decoder),
-        Act(start_rebuild, is_started),
-        Act(finish_rebuild, lambda desk: sizes(desk) == [[2, 2], [1, 1]]),
+        Act(rebuild, lambda desk: sizes(desk) == [[2, 2], [1, 1]]),
     ]
 
 
