@@ -24,9 +24,9 @@ class Format:
     operators: frozenset[str]
     has_grouped_convolutions: bool = False
     quantizes_skip_connections: bool = False
-    # The input ranges that smoothing tries, as multiples of the range in the data. It follows each
-    # sequence until the error stops falling.
-    range_factors: tuple[tuple[float, ...], ...] = ((1.0,),)
+    # The input ranges that smoothing tries, as multiples of the range in the data. None of them clips the data, because
+    # the rare large values that clipping sacrifices are often the values that a model depends on.
+    range_factors: tuple[float, ...] = (1.0,)
     is_uniform: bool = True  # Whether all steps between neighbouring values are equal.
 
     @property
@@ -76,14 +76,14 @@ FORMATS = {
         operators=frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"}),
         has_grouped_convolutions=True,
         quantizes_skip_connections=True,
-        range_factors=((1.0, 0.75, 0.55, 0.4, 0.3), (1.4, 2.0)),
+        range_factors=(1.0, 1.4, 2.0),
     ),
     "fp8": Format(
         number_type=PRECISIONS["fp8"],
         lowest=-448,
         round_in_place=_round_to_e4m3,
         operators=frozenset({"Conv", "Gemm", "MatMul"}),
-        range_factors=((2.0,), (4.0,)),  # In a floating-point format, room for larger inputs costs almost no precision.
+        range_factors=(2.0, 4.0),  # In a floating-point format, room for larger inputs costs almost no precision.
         is_uniform=False,
     ),
     "int4": Format(

@@ -120,11 +120,10 @@ class _Search:
         recipes = [_Recipe(it, shifts) for shifts in (False, True)[: 1 + self._may_shift] for it in _EXPONENTS]
         for recipe in [_Recipe(None), *recipes]:
             least, best = math.inf, recipe
-            for range_factors in self._format.range_factors:
-                for candidate in (replace(recipe, range_factor=it) for it in range_factors):
-                    if not (error := self.error(candidate)) < least:
-                        break
-                    least, best = error, candidate
+            for candidate in (replace(recipe, range_factor=it) for it in self._format.range_factors):
+                if not (error := self.error(candidate)) < least:
+                    break
+                least, best = error, candidate
             yield best, least
 
     def scaling(self, recipe: _Recipe | None, ranges: Floats) -> InputScaling:
