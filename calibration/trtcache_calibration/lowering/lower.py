@@ -167,9 +167,8 @@ class _Converter:
                 quantizer.sample(self.conversion.fit_data, self.held_out, lambda done: on_progress(0.4 * done))
                 quantizer.smooth(lambda done: on_progress(0.4 + 0.2 * done))
                 self.is_fitted = bool(quantizer.changed_scales(quantizer.layers))
-            if (
-                quantizer.format.is_weights_only
-            ):  # With only weights to round, better rounding is always worth its time.
+            # If only weights are quantized, better rounding is always worth its time.
+            if quantizer.format.is_weights_only:
                 self.refine(lambda done: on_progress(0.6 + 0.3 * done))
         variant = self.variants.without(())
         if not self._quantizes and variant.layers and not variant.layers_lowered:
@@ -226,7 +225,8 @@ class _Repairer:
         if not change(quantizer):
             return best
         attempt, limits = self._attempt([]), self._check.limits
-        if attempt.measurement.excess(limits) < best.measurement.excess(limits):
+        new, old = ((bool(it.measurement.misses(limits)), it.measurement.excess(limits)) for it in (attempt, best))
+        if new < old:
             return attempt
         quantizer.restore(before)
         return best
