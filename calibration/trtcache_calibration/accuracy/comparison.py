@@ -127,7 +127,7 @@ class OutputComparison:
     @property
     def cosine_of(self) -> str | None:
         """Say what `cosine` was measured on, unless it is the whole output."""
-        return min(self._cosines(), key=lambda it: it[0], default=(0, None))[1]
+        return min(self._cosines(), key=lambda it: round(it[0], 5), default=(0, None))[1]
 
     @property
     def is_vector(self) -> bool:

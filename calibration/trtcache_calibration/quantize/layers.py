@@ -199,9 +199,9 @@ def _describe(node: ir.Node, constants: set[ir.Value], number_format: Format, ta
 def _check_supported(layer: Layer, number_format: Format, block_size: int) -> None:
     kind, label = layer.node.op_type, number_format.label
     if kind not in number_format.operators:
-        raise _NotQuantizableError(f"TensorRT has no {label} {kind}", "unsupported operator")
+        raise _NotQuantizableError(f"trtcache has no {label} {kind}", "unsupported operator")
     if layer.groups > 1 and not number_format.has_grouped_convolutions:
-        raise _NotQuantizableError(f"TensorRT has no grouped {kind} in {label}", "unsupported operator")
+        raise _NotQuantizableError(f"trtcache has no grouped {kind} in {label}", "unsupported operator")
     if number_format.is_weights_only and not layer.is_matrix_product:
         raise _NotQuantizableError(f"{label} needs a matrix of weights and an input that is not transposed")
     if number_format.is_weights_only and layer.input_count % block_size:
