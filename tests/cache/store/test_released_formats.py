@@ -117,5 +117,8 @@ def test_a_directory_with_sources_and_members_opens(tmp_path):
             alias.members["decoder"][0].parts[0].sha256 == cache.record(records["decoder"].parts[0].key).engine.sha256
         )
         assert [it.name for it in cache.files.manifest(records["decoder"].key).model_tensors[1]] == ["y"]
-    # trtcache 0.1 needs `engines`. Without it, that release takes the revision for damaged, and resolves nothing.
-    assert "engines" not in json.loads((directory / "v1/aliases/speech@prod/2/alias.json").read_text())
+        keys = alias.keys_with_parts
+    # trtcache 0.1 reads only `engines`. It must find every key there, and be unable to choose one.
+    stored = json.loads((directory / "v1/aliases/speech@prod/2/alias.json").read_text())
+    assert [engine["key"] for engine in stored["engines"]] == ["0" * 64, *keys]
+    assert all(engine["target"] == stored["engines"][0]["target"] for engine in stored["engines"])

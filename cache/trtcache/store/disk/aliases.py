@@ -30,9 +30,10 @@ _THREADS = 32
 
 
 class StoredRevision(Revision, ChecksummedModel):
-    """A revision with members or parts stores `engines` under another name, so that trtcache 0.1 cannot read it.
+    """A revision with members or parts stores its `engines` as `models`, and a list for trtcache 0.1 in their place.
 
-    That release then takes the revision for damaged: it resolves nothing from it, and evicts none of its keys.
+    That list has every key, so that the release evicts none. All have one unusable target, so that it can choose none,
+    and the first key is that of no engine, so that it cannot roll back to them as if each were the whole.
     """
 
     name: str
@@ -41,13 +42,16 @@ class StoredRevision(Revision, ChecksummedModel):
     def _rename_engines(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         stored: dict[str, Any] = serialize(self)
         if "engines" in stored and (self.members or any(engine.parts for engine in self.engines)):
-            stored["models"] = stored.pop("engines")
+            target = {"backend": "tensorrt", "version": "0", "platform": "trtcache-0.2-or-later"}
+            keys = ["0" * 64, *self.keys_with_parts]
+            stored["models"] = stored["engines"]
+            stored["engines"] = [{"key": key, "target": target | {"compute_capability": []}} for key in keys]
         return stored
 
     @model_validator(mode="before")
     @classmethod
     def _restore_engines(cls, stored: Any) -> Any:
-        return {"engines": stored["models"], **stored} if isinstance(stored, dict) and "models" in stored else stored
+        return stored | {"engines": stored["models"]} if isinstance(stored, dict) and "models" in stored else stored
 
 
 def alias_folder(name: str) -> str:
