@@ -22,9 +22,10 @@ def test_the_public_api():
     assert all(getattr(trtcache, name).__name__ == name for name in dir(trtcache))
     assert not hasattr(trtcache, "Server")
     assert " ".join(name for name in dir(Client) if not name.startswith("_")) == (
-        "alias aliases analyze build calibrate cancel close delete delete_alias diff engines export fetch fetch_model "
-        "info list_aliases load locate log pin plugins prune record resolve roll_back_alias set_alias stats table "
-        "targets unpin verify wait why"
+        "alias aliases analyze attestation build calibrate cancel check_parts check_signature close compare delete "
+        "delete_alias diff engines export fetch fetch_model forget_revision import_archive import_engine info "
+        "list_aliases load locate log pin plugins promote_alias prune pull rebuild rebuild_aliases record resolve "
+        "resolve_members roll_back_alias set_alias sign stats table targets unpin verify wait why"
     )
 
 

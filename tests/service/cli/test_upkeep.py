@@ -78,7 +78,11 @@ def test_upkeep_of_a_server_needs_the_scope_admin(tmp_path):
         for command in ("verify", "prune"):
             assert "needs admin" in remote("build", command, status=1)
         assert remote("build", "pin", record["key"][:6], "--json") == {"key": record["key"], "pinned": True}
-        assert [it["kind"] for it in remote("admin", "prune", "--max-size=1", "--json")["removed"]] == ["blobs"]
+        server.client.put(
+            f"/blobs/{models.digest(b'x')}", content=b"x", headers={"Authorization": f"Bearer {tokens['build']}"}
+        )
+        removed = remote("admin", "prune", "--max-size=1", "--json")["removed"]
+        assert [it["name"] for it in removed] == [models.digest(b"x")[7:]]  # The pinned engine's source stays.
         assert remote("build", "stats", "--json")["max_size"] == 200 * 10**9
         assert "90m" in remote("admin", "prune", "--unused-for=soon", status=1)
         flip(next(server.entry(record).glob("*.engine")))
