@@ -46,6 +46,7 @@ class Part(Group):
 
     index: int
     kind: Literal["engine", "onnx"]
+    weight_bytes: int | None = Field(None, description="The size of its weights in the model's own types.")
     reasons: list[NodeFault] = Field([], description="Why the nodes of an `onnx` part are in no engine.")
     profiles: list[Profile] = Field(
         [], description="An engine part's profiles, one for each profile of the whole model."

@@ -1,5 +1,6 @@
 """Expanding the shorthand for profiles, which is globs and ranges by dimension name, into a range for each input."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from trtcache.errors import InvalidOptionsError, listed
@@ -8,6 +9,7 @@ from trtcache.keys.axis_expressions import axis_expression
 from trtcache.options import DimRange, Profile, ShapeRange
 from trtcache.support.globs import match_names, suggestion
 
+_INNER_AXIS = re.compile(r".+\[[0-9]]", re.DOTALL)
 Axis = tuple[str, int]  # an input's name, and the index of one of its axes
 
 
@@ -21,11 +23,18 @@ def named_axes(inputs: Sequence[InputSpec]) -> dict[str, list[Axis]]:
     return found
 
 
+def inner_names(dims: Mapping[str, DimRange], inputs: Sequence[InputSpec]) -> list[str]:
+    """The names in `dims` of the form TENSOR[AXIS], which mean axes inside the model. Only a worker can find those."""
+    return sorted(name for name in dims if _INNER_AXIS.fullmatch(name) and name not in named_axes(inputs))
+
+
 def check_dimension_names(dims: Mapping[str, DimRange], inputs: Sequence[InputSpec]) -> None:
     names = list(named_axes(inputs)) if dims else []
     operands = [operand for name in names if (it := axis_expression(name)) for operand in it.operands]
     if unknown := dims.keys() - {*names, *operands}:
-        if names:
+        if _INNER_AXIS.fullmatch(min(unknown)):
+            known = "An axis inside the model takes a range only with `partition`."
+        elif names:
             known = f"Its dimensions are {listed(map(repr, names))}.{suggestion(min(unknown), names)}"
         elif any(spec.is_dynamic for spec in inputs):
             known = "Its dynamic axes have no names, so give the shapes of each input in a profile."

@@ -87,6 +87,8 @@ def _precision_facts(spec: BuildSpec) -> Iterator[tuple[str, Any]]:
         yield "remainder", lowering.remainder
         yield "keep_float", parts["lowering"].get("keep_float", [])
         yield "trtcache", [parts["lowering"]["version"], parts.get("calibration", {}).get("version", 1)]
+        if lowering.widens_bf16:
+            yield "converts_bf16", True
         yield "reference_model", parts["lowering"].get("reference_model")
         if PRECISIONS[lowering.precision].is_quantized:
             yield "quantization.smoothing", parts["lowering"].get("smoothing", True)

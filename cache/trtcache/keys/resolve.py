@@ -12,6 +12,7 @@ from trtcache.capabilities import BACKENDS, Feature
 from trtcache.errors import CalibrationRequiredError, InvalidOptionsError, TargetUnavailableError
 from trtcache.graph.summary import ModelSummary, Selection
 from trtcache.io_formats import IoFormat, resolve_formats, without_needless_entries
+from trtcache.keys.dimensions import inner_names
 from trtcache.keys.profiles import normalise_profiles, untied_axes
 from trtcache.keys.specs import (
     NATIVE,
@@ -62,10 +63,13 @@ def resolve_build(
     choice = choose(sources, request.options.target, types or ())
     builder = _effective_builder_options(request, model, choice)
     dims = {name: DimRange(*sizes) for name, sizes in request.options.dims.items()}
+    inner_dims = {name: dims.pop(name) for name in inner_names(dims, model.inputs)} if request.options.partition else {}
     profiles = normalise_profiles(request.options.profiles, model.inputs, dims)
     options = request.options.model_copy(update={"builder": builder}).keyed_as_written()
     if profiles:
         options["profiles"] = [{name: it.model_dump() for name, it in profile.items()} for profile in profiles]
+    if inner_dims:
+        options["dims"] = {name: list(sizes) for name, sizes in inner_dims.items()}
     if untied := untied_axes(profiles, model.inputs):
         options["untied_axes"] = untied
     if embeds_plugins := request.options.embed_plugins and bool(plugins.engine):
@@ -115,6 +119,7 @@ def resolve_build(
         number_types=types,
         target=choice.target,
         profiles=profiles,
+        inner_dims=inner_dims,
         builder=builder,
         calibration=calibration,
         lowering=lowering,
@@ -333,6 +338,7 @@ def _lowering_spec(
     fit = seen if row.is_quantized else None
     return LoweringSpec(
         precision=row.name,
+        widens_bf16=options.precision == "fp16" and "bf16" in (model.number_types or ()),
         remainder=remainder,
         ranges=_statistics_spec(seen, _calibrated_graph(request, model, plugins)) if seen and needs_ranges else None,
         check=validation or calibration,
@@ -358,6 +364,8 @@ def _lowering_parts(
     parts: dict[str, Any] = {"version": _lowering_version(lowering, model)}
     if lowering.remainder != "fp32":
         parts["remainder"] = lowering.remainder
+    if lowering.widens_bf16:
+        parts["widens_bf16"] = True
     if selection.keep_float:
         parts["keep_float"] = list(selection.keep_float)
     if lowering.ranges:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from trtcache.options import AccuracyOptions, BuilderOptions, Profile, QuantizationOptions
+from trtcache.options import AccuracyOptions, BuilderOptions, DimRange, Profile, QuantizationOptions
 from trtcache.precisions import RequestedPrecision
 from trtcache.preprocess import Preprocess
 from trtcache.request import BuildRequest
@@ -64,6 +64,7 @@ class LoweringSpec(BaseModel):
     smoothing: bool = False
     block_size: int = QuantizationOptions().block_size
     has_reference: bool = False  # whether the check compares with the request's reference_model
+    widens_bf16: bool = Field(False, exclude_if=lambda value: not value)  # The model is in BF16, and FP16 is asked for.
     keep_float: list[str] = []  # Node names, for messages. The key holds the nodes' positions instead.
 
 
@@ -99,6 +100,8 @@ class BuildSpec(BaseModel):
     folds: bool = False
     min_part_nodes: int | None = None  # None unless the model may be partitioned
     profiles: list[Profile] = []
+    # For partitioning, these are the ranges of the axes whose sizes depend on data.
+    inner_dims: dict[str, DimRange] = Field({}, exclude_if=lambda value: not value)
     builder: BuilderOptions = BuilderOptions()
     calibration: CalibrationSpec | None
     lowering: LoweringSpec | None = None

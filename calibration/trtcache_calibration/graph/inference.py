@@ -24,6 +24,7 @@ from trtcache_calibration.graph.single_nodes import (
 # A fallback that infers the outputs of a node which ONNX does not know. `Facts` includes the node's inputs.
 Oracle = Callable[[ir.Node, Facts], list[Fact] | None]
 
+Axis = tuple[ir.Value, int]
 SELECTORS = {"Compress", "NonZero", "Unique"}  # The output size depends on data, but the input size bounds it.
 _UNKNOWN = Fact()
 
@@ -35,16 +36,21 @@ class Inference:
         self.nodes = SingleNodes(model.opset_imports)
         self.inputs = _input_facts(model.graph)
         self.failures: dict[ir.Node, str] = {}  # The nodes that had invalid inputs in the last run, with the error.
-        self._graph = model.graph
+        self.graph = model.graph
         self._use_declared = use_declared
         self._oracle = oracle
         self._anonymous: dict[ir.Node, bytes] = {}
         self._answers: dict[tuple[bytes, tuple[Fact | None, ...]], tuple[list[Fact], str | None]] = {}
         self._facts: Facts = {}
         self._symbols: dict[Dim, Dim] = {}
+        self._sizes: Mapping[Axis, int] = {}
 
-    def run(self, given: Mapping[ir.Value, Fact] | None = None) -> Facts:
-        """`given` overrides the declared types and shapes of some of the model's inputs."""
+    def run(self, given: Mapping[ir.Value, Fact] | None = None, sizes: Mapping[Axis, int] | None = None) -> Facts:
+        """`given` overrides the declared types and shapes of some of the model's inputs.
+
+        `sizes` fills in axes of other tensors that inference cannot know, because they depend on data.
+        """
+        self._sizes = sizes or {}
         self._facts, self.failures = self.inputs | dict(given or {}), {}
         self._symbols = {
             name: size
@@ -52,7 +58,7 @@ class Inference:
             for name, size in zip(fact.shape or (), self._facts[value].shape or (), strict=False)
             if isinstance(name, str)
         }
-        self._visit(self._graph, [])
+        self._visit(self.graph, [])
         return self._facts
 
     def _visit(self, graph: ir.Graph, arguments: list[Fact]) -> list[Fact]:
@@ -65,7 +71,12 @@ class Inference:
             results = self._control_flow(node, operands) if subgraphs(node) else self._operator(node, operands)
             for index, value in enumerate(node.outputs):
                 fact = results[index] if index < len(results) else _UNKNOWN
-                facts[value] = self._or_declared(fact, value) if self._use_declared else fact
+                fact = self._or_declared(fact, value) if self._use_declared else fact
+                if self._sizes and fact.shape and fact.volume is None:
+                    axes = enumerate(fact.shape)
+                    shape = (it if isinstance(it, int) else self._sizes.get((value, axis), it) for axis, it in axes)
+                    fact = fact._replace(shape=tuple(shape))
+                facts[value] = fact
         return [facts.get(value, _UNKNOWN) for value in graph.outputs]
 
     def _or_declared(self, fact: Fact, value: ir.Value) -> Fact:

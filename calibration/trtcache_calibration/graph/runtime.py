@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -30,6 +31,7 @@ _MAX_IR_VERSION = 10
 _LEVELS = {"none": "ORT_DISABLE_ALL", "constants": "ORT_ENABLE_BASIC", "all": "ORT_ENABLE_ALL"}
 _FLOAT_TENSORS = {"tensor(float)", "tensor(float16)", "tensor(double)"}
 _NUMERIC_TENSOR = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)")
+_BF16 = onnx.TensorProto.BFLOAT16
 _LOG_ONLY_FATAL = 4  # every error also arrives as an exception
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|No Op registered|is not a registered function/op")
 _NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory")
@@ -49,6 +51,7 @@ class Session:
     ) -> None:
         proto = ir.to_proto(model)
         proto.ir_version = min(proto.ir_version, _MAX_IR_VERSION)
+        _pass_bf16_as_float32(proto.graph)
         outputs = {output.name for output in proto.graph.output}
         for name in exposed:
             if name not in outputs:
@@ -88,6 +91,19 @@ class Session:
                 f"The model failed on {batch} ({shapes}). Give samples and a batch size that the model can run. "
                 f"ONNX Runtime says: {str(error).strip()}"
             ) from error
+
+
+def _pass_bf16_as_float32(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime cannot exchange BF16 with NumPy, so a BF16 input or output that meets only Casts becomes float32."""
+    narrow = {it.name: it for it in (*graph.input, *graph.output) if it.type.tensor_type.elem_type == _BF16}
+    for node in graph.node if narrow else ():
+        for name in (*node.input, *node.output) if node.op_type != "Cast" else ():
+            narrow.pop(name, None)
+    for node in graph.node if narrow else ():
+        for attribute in node.attribute if narrow.keys() & set(node.output) else ():
+            attribute.i = onnx.TensorProto.FLOAT if attribute.name == "to" else attribute.i
+    for value in narrow.values():
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
 
 
 def _options(weights_dir: Path, optimize: Effort) -> onnxruntime.SessionOptions:

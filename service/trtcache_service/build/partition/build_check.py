@@ -8,15 +8,15 @@ import copy
 import re
 import tempfile
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import onnx_ir as ir
 
 from trtcache.capabilities import BACKENDS
-from trtcache.options import BuilderOptions, Profile
+from trtcache.options import BuilderOptions, DimRange, Profile
 from trtcache.target import Target
 from trtcache_calibration.cast.convert import cast
 from trtcache_calibration.graph.facts import SIZE_TYPES, Fact
@@ -41,6 +41,7 @@ class CheckOptions:
     target: Target
     scratch: Path  # a temporary folder inside the weights folder
     profile: Profile | None = None
+    inner_dims: Mapping[str, DimRange] = field(default_factory=dict)  # the ranges of axes that depend on data
     precision: Precision16 | None = None  # A node counts as supported if it builds after a cast to this precision.
     keep_float: Collection[str] = ()
     has_failed: bool = False  # whether a build of the whole model has failed already

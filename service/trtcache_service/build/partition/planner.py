@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from trtcache_calibration.graph.facts import SIZE_TYPES, Fact
+from trtcache_service.build.partition.range_check import REASON, RangeCheck
 from trtcache_service.build.partition.ranges import ShapeRanges
 from trtcache_service.build.partition.stages import BOUNDARY_TYPES, Stage, arrange, copied_nodes
 from trtcache_service.build.partition.support import SupportChecker
@@ -17,10 +18,14 @@ class Planner:
     """Moves nodes out of the engines until every engine builds and every tensor between stages can be passed.
 
     A node that is moved out because of its tensors, and not because it is unsupported, is called stranded. If `ranges`
-    is given, an engine also takes no input for which a profile cannot be derived.
+    is given, an engine also takes no input for which a profile cannot be derived. With `try_ranges`, each
+    engine is also built once for its range of sizes.
     """
 
-    def __init__(self, support: SupportChecker, min_nodes: int, ranges: ShapeRanges | None = None) -> None:
+    def __init__(
+        self, support: SupportChecker, min_nodes: int, ranges: ShapeRanges | None = None, *, try_ranges: bool = False
+    ) -> None:
+        self._range_check = RangeCheck(support, ranges) if ranges and try_ranges else None
         self.stranded: dict[ir.Node, str] = {}
         self.copied: set[ir.Node] = set()
         self.shape_inputs: dict[Stage, frozenset[str]] = {}
@@ -50,7 +55,20 @@ class Planner:
             if len(self._support.unsupported) + len(self.stranded) == before:  # Every engine parses.
                 results = [self._support.check_build(stage.cut, self.copied) for stage in stages if stage.is_engine]
                 if all(results):
+                    results = [self._builds_whole(stage) for stage in stages if stage.is_engine]
+                if all(results):
                     return stages
+
+    def _builds_whole(self, stage: Stage) -> bool:
+        """Builds an engine for its range of sizes. If that fails, it moves the nodes at fault out and returns False."""
+        if self._range_check is None:
+            return True
+        if faults := self._range_check.faults(stage.cut, self.copied):
+            self._strand(faults, REASON)
+            return False
+        # The sample of its nodes has built, so only nodes in combination can be at fault.
+        has_failed = stage.cut in self._range_check.failing_at_opt
+        return not has_failed or self._support.check_build(stage.cut, self.copied, has_failed=True)
 
     def _strand_neighbours(self) -> bool:
         """Strands each node that is linked to an excluded node by a tensor that cannot enter or leave an engine.

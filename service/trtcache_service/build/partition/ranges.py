@@ -1,16 +1,18 @@
 """Derives the shape range of every intermediate tensor from the model's optimization profiles."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from trtcache.errors import InvalidOptionsError
 from trtcache.graph.summary import Dim
-from trtcache.options import Profile, ShapeRange
+from trtcache.options import DimRange, Profile, ShapeRange
 from trtcache_calibration.graph.facts import SIZE_TYPES, Fact, Facts
-from trtcache_calibration.graph.inference import Inference
+from trtcache_calibration.graph.inference import Axis, Inference
 
-_Point = dict[ir.Value, list[int]]  # Gives each input a shape, or its values if the input is a shape tensor.
+# A point gives each input a shape, or its values if it is a shape tensor. A data-dependent axis gets one size.
+# A point gives each input a shape, or its values if it is a shape tensor. A data-dependent axis gets one size.
+_Point = dict[ir.Value | Axis, list[int]]
 _Numbers = tuple[int, ...]
 _Bounds = tuple[_Numbers, _Numbers, _Numbers]
 
@@ -20,11 +22,14 @@ _MAX_CORNERS = 8
 class ShapeRanges:
     """The min, opt and max shapes of a model's tensors, found by shape inference at the bounds of each profile.
 
-    `profiles` must already be validated and normalised.
+    `profiles` must already be validated and normalised. `inner` has the ranges of axes that depend on data.
     """
 
-    def __init__(self, inference: Inference, facts: Facts, profiles: Sequence[Profile]) -> None:
-        self._inference = inference
+    def __init__(
+        self, inference: Inference, facts: Facts, profiles: Sequence[Profile], inner: Mapping[Axis, DimRange]
+    ) -> None:
+        self._inner = {axis: ShapeRange(min=[it.min], opt=[it.opt], max=[it.max]) for axis, it in inner.items()}
+        self._inference, self._facts = inference, facts
         self._open = [value for value, fact in facts.items() if fact.volume is None and not fact.container]
         self._sizes = [value for value, fact in facts.items() if fact.dtype in SIZE_TYPES and fact.is_small]
         self._shapes: list[dict[ir.Value, _Bounds]] = []
@@ -54,8 +59,22 @@ class ShapeRanges:
             ShapeRange(min=list(low), opt=list(best), max=list(high)) for low, best, high in (it[value] for it in found)
         ]
 
+    def profiles(self, inputs: Iterable[ir.Value], shape_inputs: Collection[str]) -> list[Profile] | None:
+        """Returns the profiles of an engine with these inputs, or None if one of the inputs has no range."""
+        profiles: dict[int, Profile] = {}
+        for value in inputs:
+            if (is_shape := value.name in shape_inputs) or self._facts[value].volume is None:
+                if isinstance(found := self.of(value, as_shape=is_shape), str):
+                    return None
+                for index, given in enumerate(found):
+                    profiles.setdefault(index, {})[value.name or ""] = given
+        return list(profiles.values())
+
     def _add(self, profile: Profile, where: str) -> None:
-        given = {value: profile[value.name] for value in self._inference.inputs if value.name in profile}
+        given: dict[ir.Value | Axis, ShapeRange] = {
+            it: profile[it.name] for it in self._inference.inputs if it.name in profile
+        }
+        given.update(self._inner.items())
         low, best, high = (
             self._at(
                 {value: getattr(it, bound) for value, it in given.items()},
@@ -87,10 +106,11 @@ class ShapeRanges:
         If `where` is given, the model must be valid at this point, and `where` names the point in the error.
         """
         inputs = self._inference.inputs
-        facts = self._inference.run({value: fact_at(inputs[value], numbers) for value, numbers in point.items()})
+        given = {key: fact_at(inputs[key], numbers) for key, numbers in point.items() if isinstance(key, ir.Value)}
+        facts = self._inference.run(given, {key: size[0] for key, size in point.items() if isinstance(key, tuple)})
         for node, failure in self._inference.failures.items() if where else ():
             # Failures inside subgraphs are ignored, because a branch may never run at these shapes.
-            if node not in self._always_failing and any(node.graph is value.graph for value in point):
+            if node not in self._always_failing and node.graph is self._inference.graph and point:
                 raise InvalidOptionsError(
                     f"The model cannot run at {where}: {node.op_type} node {node.name!r} fails with {failure!r:.500}. "
                     "Give shapes that the model can run at."
@@ -102,15 +122,15 @@ class ShapeRanges:
             {value: numbers for value, numbers in values.items() if numbers is not None},
         )
 
-    def _inner_points(self, given: dict[ir.Value, ShapeRange]) -> Iterator[_Point]:
+    def _inner_points(self, given: dict[ir.Value | Axis, ShapeRange]) -> Iterator[_Point]:
         """Yields input shapes inside a profile, to test whether tensor sizes stay within their bounds.
 
         They are min + 1, max - 1, and each dynamic axis at its maximum while the other axes are at their minimum.
         """
         inputs = self._inference.inputs
-        names: dict[ir.Value, Sequence[object]] = {
+        names: dict[ir.Value | Axis, Sequence[object]] = {
             value: [(value, at) for at in range(len(it.min))]
-            if _is_shape(inputs[value], it.min)
+            if isinstance(value, tuple) or _is_shape(inputs[value], it.min)
             else inputs[value].shape or ()
             for value, it in given.items()
         }

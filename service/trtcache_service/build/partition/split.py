@@ -11,6 +11,7 @@ from trtcache_calibration.graph.facts import Type
 from trtcache_calibration.graph.operators import LOWERABLE, MOVERS, operator
 from trtcache_service.build.model.saved_model import save_proto
 from trtcache_service.build.partition.analysis import analysis_of
+from trtcache_service.build.partition.inner_dims import missing_range_warnings, weight_bytes
 from trtcache_service.build.partition.planner import Planner
 from trtcache_service.build.partition.ranges import ShapeRanges
 from trtcache_service.build.partition.stages import Stage
@@ -46,22 +47,25 @@ def split(
     if analysis.supported:
         return []
     facts, ranges = support.facts, _ranges(support, profiles)
-    planner = Planner(support, min_nodes, ranges)
+    planner = Planner(support, min_nodes, ranges, try_ranges=True)
     stages = planner.plan()
     too_few = f"its group has fewer than {min_nodes} nodes (partition_min_nodes)"
     parts = [
         Part(
             **dict(stage.cut.group(facts, planner.copied)),
             index=index,
+            weight_bytes=weight_bytes(stage.cut.weights),
             kind="engine" if stage.is_engine else "onnx",
             reasons=[] if stage.is_engine else _reasons(stage, support, planner, too_few),
-            profiles=_profiles(stage, support, planner, ranges) if stage.is_engine else [],
+            profiles=ranges.profiles(stage.cut.inputs, planner.shape_inputs[stage]) or [] if stage.is_engine else [],
         )
         for index, stage in enumerate(stages)
     ]
     if not any(stage.is_engine for stage in stages):
         has_small_group = any(stage.is_engine for stage in Planner(support, 1, ranges).plan())
         raise _no_engine([fault for part in parts for fault in part.reasons], analysis, has_small_group)
+    sized = support.build_check.trial_models.facts
+    support.split_warnings += missing_range_warnings(support.cutter, sized, planner.stranded)
     saved = []
     for part, stage in zip(parts, stages, strict=True):
         path, *data = save_proto(support.cutter.proto(stage.cut, facts), weights_dir, folder / str(part.index))
@@ -94,7 +98,7 @@ def _can_be_cast(support: SupportChecker, stage: Stage) -> bool:
 def _ranges(support: SupportChecker, profiles: Sequence[Profile]) -> ShapeRanges:
     """Returns the shape ranges for `profiles`, and adds to `support.facts` any rank that only the profiles reveal."""
     facts = support.facts
-    ranges = ShapeRanges(support.inference, facts, profiles)
+    ranges = ShapeRanges(support.inference, facts, profiles, support.build_check.trial_models.inner)
     for value, fact in facts.items():
         if fact.dtype and fact.shape is None and (rank := ranges.rank(value)) is not None:
             facts[value] = fact._replace(shape=(None,) * rank)
@@ -105,19 +109,6 @@ def _reasons(stage: Stage, support: SupportChecker, planner: Planner, too_few: s
     """Returns, for each node of an ONNX stage, the reason that it is not in an engine."""
     own = (node for node in stage.cut.nodes if node not in planner.copied)
     return support.faults({it: support.unsupported.get(it) or planner.stranded.get(it, too_few) for it in own})
-
-
-def _profiles(stage: Stage, support: SupportChecker, planner: Planner, ranges: ShapeRanges) -> list[Profile]:
-    """Returns an engine stage's optimization profiles, derived from the profiles of the whole model."""
-    profiles: dict[int, Profile] = {}
-    for value in stage.cut.inputs:
-        is_shape = value.name in planner.shape_inputs[stage]
-        if is_shape or support.facts[value].volume is None:
-            found = ranges.of(value, as_shape=is_shape)
-            assert not isinstance(found, str)
-            for index, given in enumerate(found):
-                profiles.setdefault(index, {})[value.name or ""] = given
-    return list(profiles.values())
 
 
 def _no_engine(faults: list[NodeFault], analysis: Analysis, has_small_group: bool) -> UnsupportedOperatorError:

@@ -35,7 +35,8 @@ class SupportChecker:
         self.cutter = Cutter(model)
         self.unsupported: dict[ir.Node, str] = {}
         self.warnings: list[str] = []
-        self._trials = trials
+        self.split_warnings: list[str] = []  # `split` adds these, for the record of the partitioned model.
+        self.trials = trials
         self._by_name = {node.name: node for node in self.cutter.positions}
         self._owners = {inner: node for node in self.cutter.positions for graph in subgraphs(node) for inner in graph}
         self._parse_results: dict[Cut, ParseResult] = {}
@@ -47,8 +48,10 @@ class SupportChecker:
 
     @cached_property
     def build_check(self) -> BuildCheck:
-        trial_models = TrialModels(self.cutter, self.inference, self.facts, self.options.profile or {})
-        return BuildCheck(self._trials, trial_models, self.options)
+        trial_models = TrialModels(
+            self.cutter, self.inference, self.facts, self.options.profile or {}, self.options.inner_dims
+        )
+        return BuildCheck(self.trials, trial_models, self.options)
 
     @cached_property
     def parses_whole(self) -> bool:
@@ -63,7 +66,7 @@ class SupportChecker:
             elif fact.shape is None and value in self.inference.inputs:
                 self.warnings.append(f"The model gives input {value.name!r} no rank. Give it one with a profile.")
         if not (self.unsupported or self.warnings):
-            faults = self._trials.parse(ir.to_proto(self.cutter.model)).faults
+            faults = self.trials.parse(ir.to_proto(self.cutter.model)).faults
             if not faults:
                 return True
             self._first_fault = next(iter(faults.items()))
@@ -174,7 +177,7 @@ class SupportChecker:
             onnx.helper.make_tensor_value_info(it, onnx.TensorProto.FLOAT, []) for it in dict.fromkeys(names)
         )
         graph.node.insert(0, onnx.helper.make_node(_UNKNOWN_OPERATOR, [], [_UNKNOWN_OPERATOR], name=_UNKNOWN_OPERATOR))
-        faults = self._trials.parse(proto).faults
+        faults = self.trials.parse(proto).faults
         if next(iter(faults), None) != _UNKNOWN_OPERATOR:
             return  # The parser used another node order, so its errors may come from the placeholder types.
         nodes = {self._by_name[name]: reason for name, reason in faults.items() if name in self._by_name}
@@ -210,7 +213,7 @@ class SupportChecker:
         return self._parse_results[cut]
 
     def _parse_uncached(self, cut: Cut, facts: Facts) -> ParseResult:
-        return self._trials.parse(self.cutter.proto(cut, facts))
+        return self.trials.parse(self.cutter.proto(cut, facts))
 
     def _results_of(self, node: ir.Node, facts: Facts) -> list[Fact] | None:
         """Asks TensorRT for the output types and shapes of a node that ONNX cannot infer, such as a plugin."""

@@ -1,15 +1,16 @@
 """Extracts nodes from a model as trial models with static shapes, which can be built without a profile."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
-from trtcache.options import Profile, ShapeRange
+from trtcache.options import DimRange, Profile, ShapeRange
 from trtcache_calibration.graph.facts import SIZE_TYPES, Fact, Facts
 from trtcache_calibration.graph.inference import Inference
 from trtcache_service.build.partition.cutting import Cut, Cutter
+from trtcache_service.build.partition.inner_dims import given_ranges
 from trtcache_service.build.partition.ranges import fact_at
 from trtcache_service.build.partition.stages import BOUNDARY_TYPES
 
@@ -41,7 +42,9 @@ class TrialModels:
     Without a profile the sizes are guessed. Guessed sizes are used only for trials, never for a real engine.
     """
 
-    def __init__(self, cutter: Cutter, inference: Inference, open_facts: Facts, profile: Profile) -> None:
+    def __init__(
+        self, cutter: Cutter, inference: Inference, open_facts: Facts, profile: Profile, dims: Mapping[str, DimRange]
+    ) -> None:
         self._cutter = cutter
         self._open_facts = open_facts
         given = {}
@@ -54,6 +57,9 @@ class TrialModels:
         # Keep the failures of the inference with dynamic axes, because `ShapeRanges` reads them later.
         failures = inference.failures
         self.facts = inference.run(given) if given else open_facts
+        self.inner = given_ranges(dims, cutter.model.graph, self.facts)  # These axes depend on data.
+        if self.inner:
+            self.facts = inference.run(given, {axis: sizes.opt for axis, sizes in self.inner.items()})
         inference.failures = failures
 
     def extract(

@@ -13,6 +13,7 @@ from trtcache.request import BuildRequest
 from trtcache.store.job import Job
 from trtcache.store.store import Store
 from trtcache.target import AvailableTarget, choose
+from trtcache_calibration.cast.widening import widen_bf16
 from trtcache_calibration.data.datasets import Dataset
 from trtcache_calibration.graph import runtime
 from trtcache_calibration.graph.fold import fold_constants
@@ -90,6 +91,10 @@ class BuildContext:
             )
 
     def fold(self) -> None:
+        """Make the changes to the model that come before partitioning and calibration."""
+        if (lowering := self.job.spec.lowering) and lowering.widens_bf16:
+            model = widen_bf16(self.loaded.model, self.store.root, self.new_scratch("widened"))
+            self.loaded = replace(self.loaded, model=model)
         if self.job.spec.folds:
             self.log.report(Progress(step="fold"))
             model = fold_constants(self.loaded.model, self.store.root, self.new_scratch("folded"))

@@ -15,6 +15,7 @@ from trtcache.support.checksums import FileDigest
 from trtcache.target import options_selecting
 from trtcache_service.build.partition.analysis import analysis_of
 from trtcache_service.build.partition.build_check import CheckOptions
+from trtcache_service.build.partition.inner_dims import without_added_zeros
 from trtcache_service.build.partition.part_requests import PartRequest, UnsplitModel, part_requests
 from trtcache_service.build.partition.split import SavedPart, split
 from trtcache_service.build.partition.support import SupportChecker
@@ -53,6 +54,7 @@ def check_options(context: BuildContext, *, has_failed: bool = False) -> CheckOp
         target,
         context.scratch,
         profile=next(iter(spec.profiles), None),
+        inner_dims=spec.inner_dims,
         precision=None if precision == "fp32" else precision,
         keep_float=context.loaded.keep_float,
         has_failed=has_failed,
@@ -69,7 +71,9 @@ def cut_into_parts(context: BuildContext, started: float, *, has_failed: bool = 
     outputs = [value.name for value in loaded.model.graph.outputs if value.name]
     with context.using_trials() as trials:
         context.log.report(Progress(step="analyse"))
-        support = SupportChecker(trials, loaded.model, check_options(context, has_failed=has_failed))
+        # Other requests keep their sums, because their parts would change under an unchanged key.
+        model = without_added_zeros(loaded.model) if spec.inner_dims else loaded.model
+        support = SupportChecker(trials, model, check_options(context, has_failed=has_failed))
         folder = context.new_scratch("parts")
         saved_parts = split(support, root, folder, profiles=spec.profiles, min_nodes=spec.min_part_nodes)
     if not saved_parts:
@@ -83,7 +87,7 @@ def cut_into_parts(context: BuildContext, started: float, *, has_failed: bool = 
     )
     files: dict[str, FileDigest] = {}
     parts = [_move_in(saved, requests.get(saved.part.index), context.folder, files) for saved in saved_parts]
-    warnings = [request.warning for request in requests.values() if request.warning]
+    warnings = support.split_warnings + [request.warning for request in requests.values() if request.warning]
     return PartitionResult(parts, files, warnings, round(time.monotonic() - started, 3), outputs)
 
 

@@ -123,4 +123,7 @@ def _print_summary(record: Record, where: Path | str) -> None:
     how = "Cache hit" if record.cached else f"Built in {record.build_seconds or 0:.1f} s"
     kinds = [part.kind for part in record.parts or []]
     what = f"{record.engine.size:,} bytes" if record.engine else f"{len(kinds)} parts, {kinds.count('onnx')} as ONNX"
+    if total := sum(part.weight_bytes or 0 for part in record.parts or []):
+        in_engines = sum(part.weight_bytes or 0 for part in record.parts or [] if part.kind == "engine")
+        what += f", {in_engines / total:.1%} of the weights in engines"
     say(f"{how}: {what}, {where}")

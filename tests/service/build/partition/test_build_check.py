@@ -94,7 +94,7 @@ def test_a_fault_of_the_trial_process_is_not_taken_for_a_crash_of_tensorrt(tmp_p
     proto = parsed("(float[2] x) => (float[2] y) {y = Relu(x)}")
     with support_of(loaded(proto, tmp_path), tmp_path) as support:
         with pytest.raises(RuntimeError, match="AttributeError"):
-            support._trials.build(proto, None)
+            support.trials.build(proto, None)
         assert analysis_of(support).supported
 
 
