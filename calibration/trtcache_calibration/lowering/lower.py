@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -32,7 +33,7 @@ Step = Literal["lower", "check", "repair"]
 OnProgress = Callable[[Step, float], None]
 
 _WORST_NAMED = 5
-_SPENT_ON_MARGIN = 0.04  # If the limits are met, at most this share of the layers is given up to gain a margin.
+_FEW_LAYERS = 0.04  # As a share of all layers.
 _TRIALS_AT_HALF = 30  # The length of a repair is not known in advance. Its progress is 0.5 after this many trials.
 # If scales or weights are fitted to the checked data, every fourth batch is left out of the fitting.
 _HELD_OUT_STEP, _FEWEST_BATCHES_TO_HOLD_OUT = 4, 16
@@ -224,7 +225,7 @@ class _Repairer:
         before = quantizer.save()
         if not change(quantizer):
             return best
-        attempt, limits = self._attempt([]), self._check.limits
+        attempt, limits = self._attempt(()), self._check.limits
         new, old = ((bool(it.measurement.misses(limits)), it.measurement.excess(limits)) for it in (attempt, best))
         if new < old:
             return attempt
@@ -258,15 +259,16 @@ class _Repairer:
     def _leave_out_layers(self, first: Attempt, start: Attempt) -> Attempt:
         variants, limits = self._converter.variants, self._check.limits
         assert variants is not None
-        most = len(variants.layers) - 1
-        if self._converter.is_fitted and not start.measurement.misses(limits):
-            most = int(_SPENT_ON_MARGIN * len(variants.layers))
-            if most == 0:
-                return start
-        ranking = self._ranking(start)
-        result = repair(start, self._attempt, ranking, most, limits)
-        if result.best.variant.layers_lowered and not result.best.measurement.misses(limits):
-            return result.best
+        budgets = [len(variants.layers) - 1]
+        if self._converter.is_fitted:  # A few layers are enough if they meet the limits, even without the full margin.
+            budgets.insert(0, int(_FEW_LAYERS * len(variants.layers)))
+        if budgets[0] == 0 and not start.measurement.misses(limits):
+            return start
+        ranking, attempt = self._ranking(start), cache(self._attempt)
+        for most in budgets:
+            result = repair(start, attempt, ranking, most, limits)
+            if result.best.variant.layers_lowered and not result.best.measurement.misses(limits):
+                return result.best
         finding = "No repair that leaves a layer in that precision meets the limits."
         if result.stopped_at is not None:
             finding = (
@@ -277,7 +279,7 @@ class _Repairer:
         remedy = f"{finding} {'Set remainder to fp32, use' if is_mixed else 'Use'} a higher precision"
         raise self._error(first, ranking.worst(_WORST_NAMED), remedy)
 
-    def _attempt(self, repaired: list[str]) -> Attempt:
+    def _attempt(self, repaired: tuple[str, ...]) -> Attempt:
         converter = self._converter
         assert converter.variants is not None
         variant = converter.variants.without(repaired)

@@ -26,7 +26,7 @@ class Repair:
 
 
 def repair(
-    first: Attempt, attempt: Callable[[list[str]], Attempt], ranking: Ranking, most: int, limits: AccuracyOptions
+    first: Attempt, attempt: Callable[[tuple[str, ...]], Attempt], ranking: Ranking, most: int, limits: AccuracyOptions
 ) -> Repair:
     """Find the attempt that leaves out the fewest of the worst layers and meets the limits, with a margin if possible.
 
@@ -45,7 +45,7 @@ def repair(
                 break
         else:
             count = (too_few + enough) // 2 if enough in attempts else min(2 * too_few + 1, most)
-        attempts[count] = attempt(ranking.worst(count))
+        attempts[count] = attempt(tuple(ranking.worst(count)))
         excess = attempts[count].measurement.excess(limits)
         too_few, enough = (too_few, count) if excess <= 1 else (count, enough)
         stalled = 0 if enough in attempts or excess < _PROGRESS * min(excesses.values()) else stalled + 1

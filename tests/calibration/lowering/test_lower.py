@@ -195,3 +195,12 @@ def test_a_reference_with_other_outputs_is_refused(lowered):
     other = make_model("(float[N, 16] x) => (float[N, 16] z) { z = Neg(x) }")
     with pytest.raises(InvalidOptionsError, match="reference_model has no output 'y'"):
         lowered(chain(2), reference=other)
+
+
+def test_a_fitted_model_gives_up_few_layers_for_its_margin(lowered):
+    """All layers do equal harm, so the full margin would take about half of them."""
+    model = chain(26)
+    cosine = lowered(model, "fp8", fits=True, smoothing=True, limits={"on_miss": "warn"}).accuracy.cosine
+    accuracy = lowered(model, "fp8", fits=True, smoothing=True, limits={"min_cosine": cosine - 1e-6}).accuracy
+    assert accuracy.met
+    assert accuracy.layers_lowered >= 25
