@@ -108,7 +108,7 @@ class Requirement:
 
 
 class Feature(Requirement, Enum):
-    """The versions are the first and the last in which NVIDIA's Python bindings have the call."""
+    """Each has the range of versions whose Python bindings offer it."""
 
     TIMING_CACHE = "a timing cache", {CLASSIC: Need()}
     STANDARD_PLUGINS = "NVIDIA's standard plugins", {CLASSIC: Need()}

@@ -119,7 +119,10 @@ class Choice:
 
 
 def choose(available: Sequence[AvailableTarget], wanted: TargetOptions, number_types: Sequence[str] = ()) -> Choice:
-    """Choose the target for a request. `number_types` only rule out GPUs that could not load the engine."""
+    """Choose the target for a request.
+
+    `number_types`, such as FP8, do not affect the target. They only exclude GPUs that are too old.
+    """
     lacks = [_lacking(source, wanted) for source in available]
     sources = [source for source, lacking in zip(available, lacks, strict=True) if not lacking]
     if not sources:

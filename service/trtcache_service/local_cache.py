@@ -35,7 +35,7 @@ from trtcache_service.engines.exports.archive import Export
 from trtcache_service.engines.local_files import Submit, submit_files, with_files_stored
 from trtcache_service.engines.oci.writer import Archive
 from trtcache_service.engines.service import EngineService
-from trtcache_service.engines.ticket import AnyRecord, Ticket
+from trtcache_service.engines.submit_result import AnyRecord, SubmitResult
 
 if TYPE_CHECKING:
     from trtcache.client.client import Client
@@ -57,15 +57,15 @@ class LocalCache(EngineService):
     def build(self, model: Submission, *, wait: bool = True, progress: OnProgress | None = None) -> Record:
         """With `wait=False` the job stops when this process ends. The next process to look up its key resumes it."""
         submit = partial(self.admission.submit, names=model.names)
-        ticket = self._submit_files(submit, model)
-        if supplies_source(model, ticket.record):
+        submitted = self._submit_files(submit, model)
+        if supplies_source(model, submitted.record):
             with suppress(TrtcacheError):  # The hit is valid without its source.
-                ticket = self._submit_files(partial(submit, keep_source=True), model)
-        if wait and ticket.record.lacks_table:
+                submitted = self._submit_files(partial(submit, keep_source=True), model)
+        if wait and submitted.record.lacks_table:
             with suppress(TrtcacheError):  # The engine is usable, and its record warns that the table is missing.
                 self.calibrate(model, progress=progress)
                 return self.why(model)
-        return self._finish(ticket, self.record, progress) if wait else ticket.answer()
+        return self._finish(submitted, self.record, progress) if wait else submitted.answer()
 
     def why(self, model: Submission, *, progress: OnProgress | None = None) -> Record:
         return self._submit_files(partial(self.admission.submit, dry_run=True), model).answer()
@@ -232,8 +232,8 @@ class LocalCache(EngineService):
         progress: OnProgress | None = None,
     ) -> ComparisonRecord:
         asked, files = comparison_request(key, other, validation_data, preprocess)
-        ticket = with_files_stored(self.store, lambda: self.comparisons.submit(asked), files)
-        return self._finish(ticket, self.comparisons.record, progress)
+        submitted = with_files_stored(self.store, lambda: self.comparisons.submit(asked), files)
+        return self._finish(submitted, self.comparisons.record, progress)
 
     def promote_alias(
         self,
@@ -260,8 +260,8 @@ class LocalCache(EngineService):
         dry_run: bool = False,
         progress: OnProgress | None = None,
     ) -> Record:
-        ticket = self.rebuilds.engine(hex_digest(key), options or {}, dry_run=dry_run)
-        return self._finish(ticket, self.record, progress) if wait and not dry_run else ticket.answer()
+        submitted = self.rebuilds.engine(hex_digest(key), options or {}, dry_run=dry_run)
+        return self._finish(submitted, self.record, progress) if wait and not dry_run else submitted.answer()
 
     def rebuild_aliases(
         self,
@@ -308,12 +308,12 @@ class LocalCache(EngineService):
         return submit_files(self.store, submit, submission.request, lambda: submission.files)
 
     def _finish(
-        self, ticket: Ticket[AnyRecord], read: Callable[[str], AnyRecord], progress: OnProgress | None
+        self, submitted: SubmitResult[AnyRecord], read: Callable[[str], AnyRecord], progress: OnProgress | None
     ) -> AnyRecord:
-        if not ticket.record.is_active:
-            return ticket.answer()
+        if not submitted.record.is_active:
+            return submitted.answer()
         self.store.tidy()  # Without a server, nothing else cleans up the cache.
-        return ticket.answer(self._wait_for_job(read, ticket.record.key, progress))
+        return submitted.answer(self._wait_for_job(read, submitted.record.key, progress))
 
     def _wait_for_job(self, read: Callable[[str], AnyRecord], key: str, progress: OnProgress | None) -> AnyRecord:
         ended = threading.Event()

@@ -12,8 +12,8 @@ from trtcache.keys.resolve import resolve_build
 from trtcache.request import BuildRequest
 from trtcache.target import AvailableTarget
 from trtcache_service.engines.histograms import histograms
-from trtcache_service.engines.intake import Intake
 from trtcache_service.engines.model_reader import ModelReader
+from trtcache_service.engines.request_files import RequestFiles
 
 pytestmark = pytest.mark.fleet
 
@@ -36,7 +36,7 @@ def test_an_empty_node_serves_all_of_v1_and_each_request_keeps_its_key(fleet):
         assert node.files.layers(manifest)
         built_for = manifest.spec.target.model_dump()
         target = AvailableTarget(**built_for | {"compute_capability": ["8.9"]})
-        now = resolve_build(request, Intake(node.store, ModelReader(node.store), request, {}).summary, target)
+        now = resolve_build(request, RequestFiles(node.store, ModelReader(node.store), request, {}).summary, target)
         # An INT8 request with data gives another engine now, so it has a new key.
         assert [it.what for it in differences(manifest.spec, now)] == (["trtcache"] if key == int8 else [])
     assert node.files.table(int8) == next(data for name, data in released.items() if name.endswith(".cache"))
@@ -49,5 +49,7 @@ def test_an_empty_node_serves_all_of_v1_and_each_request_keeps_its_key(fleet):
     assert (alias.keys, [it.keys for it in alias.history]) == ([plain], [[int8]])
 
     assert [finding for finding in node.store.verify() if finding.fault] == node.store.prune() == []
-    assert {name: fleet.read(name) for name in released} == released
+    # A model's summary is only a memo, and gains members when the model is read again.
+    unchanged = {name: data for name, data in released.items() if not name.startswith("summaries/")}
+    assert {name: fleet.read(name) for name in unchanged} == unchanged
     assert node.service.aliases.roll_back("detector:prod").keys == [int8]

@@ -112,7 +112,7 @@ def test_no_write_is_tried_again_after_its_guards_deadline_but_the_guard_is_rele
 
     def throttle(request):
         if request.method == "PUT" and request.url.endswith("/late"):
-            monkeypatch.setattr(bucket, "now", lambda now=bucket.now: now() + leases._WORK_SECONDS + 2)
+            monkeypatch.setattr(bucket, "now", lambda now=bucket.now: now() + leases._WRITE_DEADLINE_SECONDS + 2)
         elif request.method != "DELETE":
             return None
         tries[request.method] += 1

@@ -43,7 +43,7 @@ def _census(up=(), down=(), leaving=()):
 
 def _needs(census, plugins=None, **wanted):
     wanted = TargetOptions(**wanted)
-    chosen = choose(census.fitting(wanted) or census.current_targets, wanted)
+    chosen = choose(census.targets_matching(wanted) or census.current_targets, wanted)
     return Requirements(target=chosen.target, wanted=wanted, plugins=plugins or {})
 
 
@@ -57,8 +57,8 @@ def test_a_gpu_whose_workers_are_down_is_not_replaced_by_another():
     census = _census(up=[_offer(L4)], down=[_offer(H100)])
     with pytest.raises(TargetUnavailableError, match="several targets"):
         _needs(census)
-    assert census.staffed(_needs(census, compute_capability="9.0")) == {}
-    assert census.staffed(_needs(census, hardware_compatibility="ampere_plus")) == {_offer(L4).queue: 1}
+    assert census.queues_with_workers(_needs(census, compute_capability="9.0")) == {}
+    assert census.queues_with_workers(_needs(census, hardware_compatibility="ampere_plus")) == {_offer(L4).queue: 1}
 
 
 @pytest.mark.parametrize("is_new_up", [True, False])
@@ -67,27 +67,27 @@ def test_an_upgrade_takes_the_place_of_the_tensorrt_before_it(is_new_up):
     census = _census(up=[new], down=[old]) if is_new_up else _census(down=[old, new])
     assert _needs(census).target.version == "10.16.1.11"
     assert _needs(census, version="10.8").target.version == "10.8.0.43"
-    assert census.staffed(_needs(census, version="10.8")) == {}
+    assert census.queues_with_workers(_needs(census, version="10.8")) == {}
 
 
 def test_a_worker_that_is_leaving_gives_way_to_an_upgrade_and_keeps_its_jobs():
     old, new = _offer(L4, version="10.8.0.43"), _offer(L4, day=2)
     census = _census(up=[new], leaving=[old])
     assert _needs(census).target.version == "10.16.1.11"
-    assert census.staffed(_needs(census, version="10.8")) == {old.queue: 0}
+    assert census.queues_with_workers(_needs(census, version="10.8")) == {old.queue: 0}
 
 
 def test_a_job_goes_only_where_its_plugins_have_the_same_bytes():
     plain, first, second = _offer(L4), _offer(L4, plugins={"a.so": "1"}), _offer(L4, plugins={"a.so": "2"})
     census = _census(up=[plain, first, second])
-    assert list(census.staffed(_needs(census, {"a.so": "2"}))) == [second.queue]
-    assert len(census.staffed(_needs(census))) == 3
+    assert list(census.queues_with_workers(_needs(census, {"a.so": "2"}))) == [second.queue]
+    assert len(census.queues_with_workers(_needs(census))) == 3
 
 
 def test_a_native_table_is_made_on_its_own_gpu_even_for_a_portable_engine():
     census = _census(up=[_offer(L4), _offer(H100)])
     needs = Requirements(target=classic(H100).own(), wanted=TargetOptions(hardware_compatibility="ampere_plus"))
-    assert list(census.staffed(needs)) == [_offer(H100).queue]
+    assert list(census.queues_with_workers(needs)) == [_offer(H100).queue]
 
 
 def test_only_tensorrt_rtx_takes_a_choice_of_compute_capabilities():

@@ -32,7 +32,10 @@ _log = logging.getLogger("trtcache.client")
 
 
 class ServiceDownError(UnavailableError):
-    """The server is unreachable or cannot serve. After no other error does the client use a local copy."""
+    """The server is unreachable or cannot serve.
+
+    This is the only error after which the client falls back to a local copy.
+    """
 
 
 class TransientError(Exception):

@@ -11,7 +11,10 @@ _SECONDS = 120
 
 
 class Probe:
-    """Runs a module that prints one line of JSON. The process starts at once, and `answer` waits for it."""
+    """Runs a module that prints one line of JSON, whose first member must be `backend`.
+
+    The process starts at once, and `answer` waits for it.
+    """
 
     def __init__(self, module: str, *arguments: str, environment: dict[str, str] | None = None) -> None:
         command = [sys.executable, "-P", "-m", module, *arguments]

@@ -32,16 +32,16 @@ _log = logging.getLogger(__name__)
 
 
 class Directory:
-    def __init__(self, cache_dir: Path, index_dir: Path | None, *, is_tier: bool = False) -> None:
-        """With `is_tier`, the directory holds copies from a bucket, so eviction loses nothing."""
-        self.is_tier = is_tier
+    def __init__(self, cache_dir: Path, index_dir: Path | None, *, has_bucket: bool = False) -> None:
+        """With `has_bucket`, the directory holds copies from a bucket, so eviction loses nothing."""
+        self.has_bucket = has_bucket
         self.layout = layout = Layout(cache_dir)
         self.locks = Locks(layout)
         self.memory = memory = MemoryCache()
         self.damage = damage = DamageLog(lambda: self.usage.count("damaged"))
         self.spool = Spool(layout.cache_dir)
         self.folders: dict[Kind, Folders[Any]] = {
-            kind: Folders(layout, kind, memory, damage, is_mirror=is_tier and rules.is_mirrored)
+            kind: Folders(layout, kind, memory, damage, is_mirror=has_bucket and rules.is_mirrored)
             for kind, rules in KINDS.items()
             if rules.manifest
         }
@@ -52,7 +52,9 @@ class Directory:
         self.revisions = RevisionFolders(layout, memory)
         self.aliases = AliasHistory(self.revisions, damage)
         self.jobs = JobFiles(layout, memory)
-        self.inventory = Inventory(layout, self.locks, self._index_path(index_dir), self._describe, is_tier=is_tier)
+        self.inventory = Inventory(
+            layout, self.locks, self._index_path(index_dir), self._describe, has_bucket=has_bucket
+        )
         self.index = self.inventory.index
         self.usage: Usage = Usage(layout, self.index)
         # The number types that were read out of older entries, by key and time of publishing.
@@ -153,9 +155,9 @@ class Directory:
         self.inventory.refresh("damaged", key)
         self.inventory.refresh("engines", key)
 
-    def side_faults(self, manifest: EngineManifest) -> dict[str, str]:
+    def log_and_info_faults(self, manifest: EngineManifest) -> dict[str, str]:
         """Hash an entry's log and info file again, and return their faults by name."""
-        names = [] if self.is_tier else [name for name in manifest.files if not manifest.is_essential(name)]
+        names = [] if self.has_bucket else [name for name in manifest.files if not manifest.is_essential(name)]
         return {name: fault for name in names if (fault := self.entries.file_fault(manifest, name, reread=True))}
 
     def drop_file(self, manifest: EngineManifest, name: str) -> EngineManifest:

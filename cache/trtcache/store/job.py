@@ -34,7 +34,8 @@ class Job(ChecksummedModel):
     asked_for: bool = True  # It is false while the engine is wanted only as a part of a partitioned model.
     caller: str | None = None  # This is the name of the token that asked for the job.
     actor: str | None = None  # This is the token's name, or the local user's.
-    file_names: dict[str, str] = {}  # These are the names of the request's files, by part.
+    # This maps each file field of the request, such as `calibration_data`, to the file's name.
+    file_names: dict[str, str] = {}
     turn: int = 0  # Jobs run in the order of their turns, and then of their ages.
 
     @property

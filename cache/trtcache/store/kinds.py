@@ -41,21 +41,28 @@ class KindRules:
 # An item comes after the items that it refers to, which is the order for verifying and for moving into a bucket.
 KINDS: dict[Kind, KindRules] = {
     # Calibration tables.
-    "calibration": KindRules(8, TableManifest, protected_by=ProtectedBy.ENTRIES),
+    "calibration": KindRules(eviction_rank=8, manifest=TableManifest, protected_by=ProtectedBy.ENTRIES),
     # Entries: an engine with its info and log, or a partitioned model.
     "engines": KindRules(
-        4, EngineManifest, has_backup=True, protected_by=ProtectedBy.REFERENCES, retained_rank=3, is_mirrored=True
+        eviction_rank=4,
+        manifest=EngineManifest,
+        has_backup=True,
+        protected_by=ProtectedBy.REFERENCES,
+        retained_rank=3,
+        is_mirrored=True,
     ),
     # The activation statistics of a model on a data set, and analyses of which nodes TensorRT supports.
-    "statistics": KindRules(6, checksum="hex prefix"),
+    "statistics": KindRules(eviction_rank=6, checksum="hex prefix"),
     # The ONNX models that `debug.save_model` keeps.
-    "models": KindRules(3, ModelManifest, protected_by=ProtectedBy.REFERENCES, retained_rank=1, is_mirrored=True),
+    "models": KindRules(
+        eviction_rank=3, manifest=ModelManifest, protected_by=ProtectedBy.REFERENCES, retained_rank=1, is_mirrored=True
+    ),
     # Uploads: models, weights and data.
-    "blobs": KindRules(2, checksum="name", held_rank=5, retained_rank=2, is_leftover=True),
+    "blobs": KindRules(eviction_rank=2, checksum="name", held_rank=5, retained_rank=2, is_leftover=True),
     # Entries that were set aside because their engine was damaged.
-    "damaged": KindRules(1, protected_by=ProtectedBy.PINNED_MODELS, is_leftover=True, is_shared=False),
+    "damaged": KindRules(eviction_rank=1, protected_by=ProtectedBy.PINNED_MODELS, is_leftover=True, is_shared=False),
     # TensorRT's timing caches, which hold only for one kind of GPU.
-    "timing": KindRules(7, checksum="binary prefix", is_shared=False, is_sharded=False),
+    "timing": KindRules(eviction_rank=7, checksum="binary prefix", is_shared=False, is_sharded=False),
 }
 
 

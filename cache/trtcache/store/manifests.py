@@ -36,7 +36,7 @@ AnyManifest = TypeVar("AnyManifest", bound=Manifest)
 
 class StoredPart(BaseModel):
     part: Part
-    request: BuildRequest | None = None  # It builds an engine part, from files that the whole model's entry holds.
+    request: BuildRequest | None = None  # This request builds the part's engine, from files in the whole model's entry.
 
 
 class StoredSource(BaseModel):
@@ -46,7 +46,8 @@ class StoredSource(BaseModel):
     request: dict[str, Any] = {}
     names: dict[str, str] = {}  # These are the names of the files, by part.
     imported: bool = False
-    pruned: bool = False  # A bucket has lost one of the files. A directory looks at the files instead.
+    # This is true if a source file is gone from the bucket. Without a bucket, the disk is checked instead.
+    pruned: bool = False
     wanted: bool = False  # The entry was pinned or aliased while a file was missing.
 
     @classmethod

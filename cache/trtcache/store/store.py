@@ -48,7 +48,7 @@ class Store:
         keep_revisions: int | None = None,
     ) -> None:
         """Nothing is read or written before `open`. With the URL of a `bucket`, the directory holds only copies."""
-        self._directory = directory = Directory(cache_dir, index_dir, is_tier=bucket is not None)
+        self._directory = directory = Directory(cache_dir, index_dir, has_bucket=bucket is not None)
         self._space = space = Space(directory, max_size, keep_revisions)
         self._tier = tier = None if bucket is None else _open_tier(directory, space, bucket)
         self.has_bucket = tier is not None
@@ -93,7 +93,7 @@ class Store:
         """Make several reads and job changes for one key atomic, against other threads and processes."""
         return self._directory.locks.changing(key)
 
-    def read_settled(self, key: str, read: Callable[[], _Value | None]) -> _Value | None:
+    def read_or_wait_for_change(self, key: str, read: Callable[[], _Value | None]) -> _Value | None:
         """Call `read`. If it finds nothing, wait for any change to the key that is under way, and call it again."""
         if (value := read()) is not None:
             return value

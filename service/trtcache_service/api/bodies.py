@@ -148,7 +148,8 @@ async def submit_when_read(submit: Callable[..., _Answer]) -> _Answer:
         return await run_in_threadpool(submit, blocking=False)
     except StillReadingError as waiting:
         reading = asyncio.wrap_future(waiting.reading)
-    # Other requests share this reading, so it must not be cancelled. It may have used their files, and lost them.
+    # Other requests share this reading, so it must not be cancelled. If it failed because another request's upload was
+    # removed, the call below reads ours.
     with suppress(BlobMissingError, FileNotFoundError):
         await asyncio.shield(reading)
     return await run_in_threadpool(submit, blocking=True)

@@ -155,7 +155,7 @@ class _Stream(Response):
                 position = span.stop
                 await asyncio.sleep(0)  # With a fast client, `send` never lets other requests run.
             if not gone.done():
-                # The end is held back until the rest has left and the file has proved unchanged.
+                # The last bytes are sent only after all others, and only if the file is still unchanged.
                 await send({"type": "http.response.body", "body": b"", "more_body": True})
                 await send({"type": "http.response.body", "body": await self._read(range(last, self._span.stop))})
                 position = self._span.stop

@@ -20,7 +20,7 @@ from trtcache.errors import NotFoundError
 from trtcache.record import Failure, JobRecord, Record
 from trtcache_service.api.bodies import disconnection
 from trtcache_service.engines.service import EngineService
-from trtcache_service.engines.ticket import AnyRecord, Ticket
+from trtcache_service.engines.submit_result import AnyRecord, SubmitResult
 from trtcache_service.jobs.interface import Runner
 
 _POLL_SECONDS = 0.1
@@ -90,17 +90,17 @@ class Waiting:
         request: Request,
         response: Response,
         read: ReadRecord[AnyRecord],
-        ticket: Ticket[AnyRecord],
+        submitted: SubmitResult[AnyRecord],
         seconds: float,
     ) -> AnyRecord:
         """Answer 200 for a hit, 201 or the error for a job that ends within `seconds`, and 202 for any other job."""
-        record = ticket.record
+        record = submitted.record
         if record.is_active:
             if seconds:
                 record = await self._follow(request, read, record.key, seconds)
                 record.raise_if_failed()
             response.status_code = 202 if record.is_active else 201
-        return ticket.answer(record)
+        return submitted.answer(record)
 
     async def events(self, key: str) -> AsyncGenerator[ServerSentEvent]:
         """A `progress` event for each advance, and for each status an event with that name and the record."""

@@ -18,12 +18,12 @@ from trtcache.store.operations.uploads import Upload
 from trtcache.store.store import Store
 from trtcache.target import choose
 from trtcache_service.engines.calibrations import Calibrations
-from trtcache_service.engines.intake import Intake
 from trtcache_service.engines.listing import why_missed
 from trtcache_service.engines.model_reader import ModelReader
 from trtcache_service.engines.parts import submit_parts
 from trtcache_service.engines.records import absent_record, entry_record, job_record
-from trtcache_service.engines.ticket import Ticket
+from trtcache_service.engines.request_files import RequestFiles
+from trtcache_service.engines.submit_result import SubmitResult
 from trtcache_service.jobs.interface import Builders, Runner
 from trtcache_service.jobs.queueing import new_job
 
@@ -53,7 +53,7 @@ class Admission:
         blocking: bool = True,
         names: Mapping[str, str] | None = None,
         keep_source: bool = False,
-    ) -> Ticket[Record]:
+    ) -> SubmitResult[Record]:
         """Find the engine or start its job. Unless `blocking`, a model that is new raises StillReadingError.
 
         `names` has the names of the files, by part. With `keep_source`, even a hit needs all the files.
@@ -61,55 +61,56 @@ class Admission:
         check_label_count(request.options.labels, {})
         if keep_source:
             self._store.uploads.paths(request.digests(), uploads)
-        intake = Intake(self._store, self._reader, request, uploads, blocking=blocking)
-        intake.names = {part: name for part, it in (names or {}).items() if (name := source_name(it))}
-        ticket = self._submit(request, intake, dry_run=dry_run)
-        if keep_source and ticket.record.cached:  # The hit that asked for the files has been counted.
-            return ticket
-        if not dry_run and ticket.record.cached:
-            self._store.usage.count_hit(ticket.record.key, ticket.record.build_seconds or 0)
+        request_files = RequestFiles(self._store, self._reader, request, uploads, blocking=blocking)
+        request_files.names = {part: name for part, it in (names or {}).items() if (name := source_name(it))}
+        submitted = self._submit(request, request_files, dry_run=dry_run)
+        # This request repeats a hit that was already counted, now with the source files.
+        if keep_source and submitted.record.cached:
+            return submitted
+        if not dry_run and submitted.record.cached:
+            self._store.usage.count_hit(submitted.record.key, submitted.record.build_seconds or 0)
         elif not dry_run:
             self._store.usage.count("misses")
-        return ticket
+        return submitted
 
     def submit_part(self, request: BuildRequest, uploads: Mapping[str, Upload]) -> Record:
         """Submit a part of a partitioned model. The model's request was accepted, so the queue's limit is ignored."""
-        record = self._submit(request, Intake(self._store, self._reader, request, uploads), is_part=True).record
+        record = self._submit(request, RequestFiles(self._store, self._reader, request, uploads), is_part=True).record
         self._store.usage.note("engines", record.key)
         return record
 
     def _submit(
-        self, request: BuildRequest, intake: Intake, *, dry_run: bool = False, is_part: bool = False
-    ) -> Ticket[Record]:
+        self, request: BuildRequest, request_files: RequestFiles, *, dry_run: bool = False, is_part: bool = False
+    ) -> SubmitResult[Record]:
         options = request.options
         plugins, targets = self._builders.plugins_for(options), self._builders.targets_for(options)
-        spec = resolve_build(request, intake.summary, targets, intake.selection, plugins)
+        spec = resolve_build(request, request_files.summary, targets, request_files.selection, plugins)
         entry, miss = self._store.entries.get(spec.key), None
         if entry is None or not self._can_serve(entry, options):
             entry = None
-            intake.read_in_full()
-            spec = resolve_build(request, intake.summary, targets, intake.selection, plugins)
+            request_files.read_in_full()
+            spec = resolve_build(request, request_files.summary, targets, request_files.selection, plugins)
             choose(targets, options.target, spec.number_types or ()).require_number_types()
             if not (dry_run or is_part):
                 self._builders.check_for(new_job(request, spec))
                 self._runner.check_queue(spec.key)
-            intake.check_for(spec)
+            request_files.check_for(spec)
             miss = why_missed(self._store, spec)
-        notes = intake.unused(spec)
+        notes = request_files.unused(spec)
         if dry_run:
             record, built_from = self._dry_run(spec, entry, miss, options)
         else:
             notes += self._check_labels(spec.key, options.labels, is_part)
-            if entry := entry and self._complete_hit(request, entry, intake):
+            if entry := entry and self._complete_hit(request, entry, request_files):
                 record, built_from = self._served(entry, options)
             else:
-                record, built_from = self._start(new_job(request, spec, miss, asked_for=not is_part), intake)
+                record, built_from = self._start(new_job(request, spec, miss, asked_for=not is_part), request_files)
         if (spec.tensor_names, spec.node_names) != (built_from.tensor_names, built_from.node_names):
             notes.append(_OTHER_NAMES)
         table_job = (
             self._make_table_again(request, spec, record, is_part) if record.lacks_table and not dry_run else None
         )
-        return Ticket(_as_asked(record, spec, intake.selection), notes, table_job)
+        return SubmitResult(_as_asked(record, spec, request_files.selection), notes, table_job)
 
     def _check_labels(self, key: str, labels: dict[str, str], is_part: bool) -> list[str]:
         """Refuse labels beyond the limit, and return a warning for each label whose value the request changes."""
@@ -154,13 +155,15 @@ class Admission:
             return job_record(self._store, job).model_copy(update={"status": "building"}), job.spec
         return absent_record(spec, miss), spec
 
-    def _complete_hit(self, request: BuildRequest, entry: EngineManifest, intake: Intake) -> EngineManifest | None:
+    def _complete_hit(
+        self, request: BuildRequest, entry: EngineManifest, request_files: RequestFiles
+    ) -> EngineManifest | None:
         """Give an entry the labels and files that the request asks for. Returns None if that needs a worker."""
         store, options, key = self._store, request.options, entry.key
         if store.entries.lacks_model(entry, options):
             return None
-        intake.keep_after_hit()
-        entry = intake.offer_as_source(entry)
+        request_files.keep_after_hit()
+        entry = request_files.offer_as_source(entry)
         if store.entries.is_complete_for(entry, options):
             return entry
         job, reused = store.jobs.get(key), store.entries.reuse(key, options)
@@ -171,10 +174,10 @@ class Admission:
             store.trim(sparing=key)
         return reused
 
-    def _start(self, new: Job, intake: Intake) -> tuple[Record, BuildSpec]:
+    def _start(self, new: Job, request_files: RequestFiles) -> tuple[Record, BuildSpec]:
         """Enqueue a job, unless its entry has been published since the look-up."""
         options = new.request.options
-        with intake.accepting(new, self._runner if new.asked_for else None) as accepted:
+        with request_files.accepting(new, self._runner if new.asked_for else None) as accepted:
             if (entry := self._store.entries.reuse(new.key, options)) is None:
                 job = self._runner.enqueue(accepted)
         return self._served(entry, options) if entry else (job_record(self._store, job), job.spec)

@@ -101,7 +101,10 @@ class AliasService:
     def set(
         self, name: str, keys: AliasKeys, expected: ExpectedState = None, message: str | None = None
     ) -> tuple[Alias, bool]:
-        """Point an alias at these engines, or each of its members at its own. Returns the alias, and if it is new."""
+        """Point an alias at these engines, or each of its members at its own.
+
+        Returns the alias and whether it is new.
+        """
         require_alias_right(name := alias_name(name))
         wanted = keys_by_member(keys)
         was_absent, warnings = self.move(name, lambda _: wanted, expected, message)

@@ -12,9 +12,9 @@ from trtcache.record import Failure, JobRecord, Status
 from trtcache.request import BuildRequest
 from trtcache.store.operations.uploads import Upload
 from trtcache.store.store import Store
-from trtcache_service.engines.intake import Intake
 from trtcache_service.engines.model_reader import ModelReader
-from trtcache_service.engines.ticket import Ticket
+from trtcache_service.engines.request_files import RequestFiles
+from trtcache_service.engines.submit_result import SubmitResult
 from trtcache_service.jobs.interface import Builders, Runner
 from trtcache_service.jobs.queueing import new_job
 
@@ -28,24 +28,26 @@ class Analyses:
 
     def submit(
         self, request: BuildRequest, uploads: Mapping[str, Upload], *, blocking: bool = True
-    ) -> Ticket[JobRecord]:
+    ) -> SubmitResult[JobRecord]:
         asked = request.options
         options = Options(
             target=asked.target, plugins=asked.plugins, fold_constants=asked.fold_constants, partition=True
         )
         request = BuildRequest(model=request.model, external_data=request.external_data, options=options)
-        intake = Intake(self._store, self._reader, request, uploads, blocking=blocking)
+        request_files = RequestFiles(self._store, self._reader, request, uploads, blocking=blocking)
         builders = self._builders
-        spec = resolve_analysis(request, intake.summary, builders.targets_for(options), builders.plugins_for(options))
+        spec = resolve_analysis(
+            request, request_files.summary, builders.targets_for(options), builders.plugins_for(options)
+        )
         if self._store.statistics.get(spec.key) is not None:
-            intake.keep_after_hit()
-            return Ticket(_record(spec, "ready"), [])
+            request_files.keep_after_hit()
+            return SubmitResult(_record(spec, "ready"), [])
         builders.check_for(job := new_job(request, spec))
-        with intake.accepting(job, self._runner) as accepted:
-            return Ticket(_record(spec, self._runner.enqueue(accepted).status), [])
+        with request_files.accepting(job, self._runner) as accepted:
+            return SubmitResult(_record(spec, self._runner.enqueue(accepted).status), [])
 
     def record(self, key: str, may_lag: bool = False) -> JobRecord:
-        job = self._store.read_settled(key, lambda: self._runner.job(key, may_lag))
+        job = self._store.read_or_wait_for_change(key, lambda: self._runner.job(key, may_lag))
         if job is None:  # A job is removed only after its result has been stored.
             return JobRecord(key=key, status="ready", graph_hash="", key_parts={})
         self._runner.adopt(key)

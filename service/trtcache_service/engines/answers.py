@@ -63,14 +63,14 @@ class PendingAnswer:
             return
         if not store.entries.has_all_for_record(manifest):
             return
-        paths = store.entries.paths_behind(manifest, files)
+        paths = store.entries.dependency_paths(manifest, files)
         if manifest.source is None or not store.sources.is_kept(manifest.source) or not store.has_bucket:
-            paths += store.sources.paths_behind(manifest.source.digests if manifest.source else answer.inputs)
+            paths += store.sources.dependency_paths(manifest.source.digests if manifest.source else answer.inputs)
         if answer.saved_seconds is not None:
             answer = answer._replace(builders=self._version)
             paths += self._builders.watched_paths(manifest.spec.plugins)
         else:  # The record of a part names its models.
             paths += [store.entries.manifest_path(it.key) for it in store.entries.models_with_part(answer.key)]
         if answer.alias:
-            paths += store.references.paths_behind(*answer.alias)
+            paths += store.references.dependency_paths(*answer.alias)
         store.memory.remember(question, answer, Watch.since(self._started, paths), question_bytes + len(answer.body))

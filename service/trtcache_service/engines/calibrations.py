@@ -16,9 +16,9 @@ from trtcache.store.manifests import Table
 from trtcache.store.operations.uploads import Upload
 from trtcache.store.outage import BucketDownError
 from trtcache.store.store import Store
-from trtcache_service.engines.intake import Intake
 from trtcache_service.engines.model_reader import ModelReader
-from trtcache_service.engines.ticket import Ticket
+from trtcache_service.engines.request_files import RequestFiles
+from trtcache_service.engines.submit_result import SubmitResult
 from trtcache_service.jobs.interface import Builders, Runner
 from trtcache_service.jobs.queueing import new_job
 
@@ -34,29 +34,31 @@ class Calibrations:
 
     def submit(
         self, request: BuildRequest, uploads: Mapping[str, Upload], *, dry_run: bool = False, blocking: bool = True
-    ) -> Ticket[CalibrationRecord]:
+    ) -> SubmitResult[CalibrationRecord]:
         # Whatever precision is named, the table is for INT8.
         options = request.options.model_copy(update={"precision": "int8", "keep_float": [], "partition": False})
         request = request.model_copy(update={"options": options})
-        intake = Intake(self._store, self._reader, request, uploads, blocking=blocking)
+        request_files = RequestFiles(self._store, self._reader, request, uploads, blocking=blocking)
         targets, plugins = partial(self._builders.targets_for, options), self._builders.plugins_for(options)
-        spec = resolve_calibration(request, intake.summary, intake.selection, targets, plugins)
+        spec = resolve_calibration(request, request_files.summary, request_files.selection, targets, plugins)
         if table := self._store.tables.get(spec.key):
             if not dry_run:
-                intake.keep_after_hit()
+                request_files.keep_after_hit()
                 self._store.usage.note("calibration", spec.key)
-            return Ticket(_table_record(table, cached=True), intake.unused(spec))
-        intake.check_for(spec)
+            return SubmitResult(_table_record(table, cached=True), request_files.unused(spec))
+        request_files.check_for(spec)
         if dry_run:
             job = self._job(spec.key)
-            return Ticket(_spec_record(spec, "building" if job and job.is_active else "absent"), intake.unused(spec))
+            return SubmitResult(
+                _spec_record(spec, "building" if job and job.is_active else "absent"), request_files.unused(spec)
+            )
         self._builders.check_for(new := new_job(request, spec))
-        with intake.accepting(new, self._runner) as accepted:
-            return Ticket(self._job_record(self._runner.enqueue(accepted)), intake.unused(spec))
+        with request_files.accepting(new, self._runner) as accepted:
+            return SubmitResult(self._job_record(self._runner.enqueue(accepted)), request_files.unused(spec))
 
     def record(self, key: str, may_lag: bool = False) -> CalibrationRecord:
         # The job is read first, because it is removed only after the table has been stored.
-        job = self._store.read_settled(key, lambda: self._job(key, may_lag))
+        job = self._store.read_or_wait_for_change(key, lambda: self._job(key, may_lag))
         with suppress(BucketDownError) if job else nullcontext():  # A caller keeps waiting through an outage.
             if table := self._store.tables.get(key):
                 return _table_record(table, cached=False)
@@ -80,7 +82,7 @@ class Calibrations:
 
     def cancel(self, key: str) -> None:
         """Stop an active job, or forget one that has failed."""
-        if (job := self._store.read_settled(key, lambda: self._job(key))) is None:
+        if (job := self._store.read_or_wait_for_change(key, lambda: self._job(key))) is None:
             raise NotFoundError(f"No calibration {key} is waiting, running or failed. Finished tables stay.")
         if job.is_active:
             self._runner.cancel(job)

@@ -17,7 +17,8 @@ _NOT_QUANTIZED = {"repair", "small", "no scale", "subgraph", "unsupported weight
 def diff_engines(files: Files, first: str, second: str) -> Diff:
     old, new = files.manifest(first), files.manifest(second)
     infos = _info(files, old), _info(files, new)
-    counts = [dict(Counter(map(layer_precision, info["Layers"]))) for info in infos]  # Older infos count otherwise.
+    # The layers are counted here, because older releases counted precisions differently.
+    counts = [dict(Counter(map(layer_precision, info["Layers"]))) for info in infos]
     found = differences(old.spec, new.spec)
     assert old.engine is not None
     assert new.engine is not None

@@ -176,7 +176,7 @@ class Files:
         if manifest := self._store.entries.manifest(key):
             return manifest
         # The entry may be in the middle of being published.
-        if manifest := self._store.read_settled(key, lambda: self._store.entries.get(key)):
+        if manifest := self._store.read_or_wait_for_change(key, lambda: self._store.entries.get(key)):
             return manifest
         raise self._absence(key)
 

@@ -33,10 +33,10 @@ def submit_parts(
         if stored.request:
             target = stored.request.options.target
             if target.hardware_compatibility != "none":
-                # Such a target names no GPU, but the request may, and native calibration has that GPU in its key.
+                # A hardware-compatible target omits the GPU, but native calibration's key needs the request's GPU.
                 target = asked.target
             elif isinstance(whole, EngineManifest):
-                # Older entries hold the target as it was typed, which may fit several of this machine's.
+                # Older entries store the unresolved target, which may match several targets on this machine.
                 target = options_selecting(whole.spec.engine_target)
             changes = {name: getattr(asked, name) for name in _DELIVERY_OPTIONS} | {"target": target}
             options = stored.request.options.model_copy(update=changes)

@@ -83,7 +83,10 @@ def _with_parts(store: Store, manifest: EngineManifest, whole: Record) -> Record
 
 
 def key_record(store: Store, job: Job | None, key: str) -> Record | None:
-    """The record of a key's job, or else of its entry. Callers read the job first, as it goes after the entry comes."""
+    """The record of a key's job, or else of its entry.
+
+    Read the job before the entry, because a job is removed only after its entry is published.
+    """
     if job:
         return job_record(store, job)
     manifest = store.entries.get(key)

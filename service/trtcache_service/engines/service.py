@@ -125,7 +125,7 @@ class EngineService:
 
     def record(self, key: str, may_lag: bool = False) -> Record:
         """The record of a key's job or entry. `may_lag` lets a caller that polls share a farm's recent answer."""
-        if (record := self.store.read_settled(key, lambda: self._record(key, may_lag))) is None:
+        if (record := self.store.read_or_wait_for_change(key, lambda: self._record(key, may_lag))) is None:
             raise unknown_key(key)
         if record.parts and record.status != "ready":
             self.runner.refresh((part.key for part in record.parts if part.key), may_lag)

@@ -17,8 +17,8 @@ from trtcache.keys.resolve import resolve_build
 from trtcache.request import BuildRequest
 from trtcache.store.store import Store
 from trtcache.target import AvailableTarget
-from trtcache_service.engines.intake import Intake
 from trtcache_service.engines.model_reader import ModelReader
+from trtcache_service.engines.request_files import RequestFiles
 from trtcache_service.local_cache import LocalCache
 from trtcache_service.settings import Settings
 
@@ -46,7 +46,7 @@ def test_every_file_of_v1_is_whole_and_each_request_keeps_its_key(cache):
             request = BuildRequest.model_validate(stored["request"])
             built_for = store.entries.get(stored["key"]).spec.target.model_dump()
             target = AvailableTarget(**built_for | {"compute_capability": ["8.9"]})
-            now = resolve_build(request, Intake(store, ModelReader(store), request, {}).summary, target)
+            now = resolve_build(request, RequestFiles(store, ModelReader(store), request, {}).summary, target)
             if now.lowering and now.lowering.check:  # Its engine would differ, so it has a new key.
                 miss = explain_miss(now, [store.entries.get(it["key"]).spec for it in _REQUESTS])
                 assert (miss.nearest, miss.changed) == (stored["key"], ["trtcache"])

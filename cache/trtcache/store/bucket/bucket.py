@@ -81,7 +81,7 @@ class Bucket:
 
     def finish_interrupted(self) -> None:
         """Release the leases and write the change notes that an outage has left undone."""
-        self.leases.release_stranded()
+        self.leases.release_leftovers()
         for key in list(self._unannounced):
             with self.announcing(key):
                 self._unannounced.discard(key)

@@ -149,11 +149,11 @@ class SharedItems:
             if not all((folders.path(key) / name).exists() for name in ours.files):
                 return False
             with self._bucket.announcing(key):
-                theirs = manifests.publish(folders.path(key), ours, stands=lambda _: True)
+                theirs = manifests.publish(folders.path(key), ours, keep_existing=lambda _: True)
         return bool(theirs.files == ours.files)
 
     def _share_blob(self, kind: Kind, key: str) -> bool:
-        """Returns True also if only the bucket has the file."""
+        """Upload a blob if there is an intact local copy. Returns whether the bucket has it afterwards."""
         self._bucket.uses.claim(kind, key)
         try:
             self.send_blob(kind, key, self._layout.item(kind, key))

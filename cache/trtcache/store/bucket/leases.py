@@ -18,7 +18,8 @@ from trtcache.support.retry import Backoff
 REFERENCES = "references"
 
 _LIFETIME_SECONDS = 30  # After this time, the holder counts as dead.
-_WORK_SECONDS = 15  # The rest of the lifetime lets both tries of the last write time out.
+# A holder starts no write after this time, so that its last write ends before the lease expires.
+_WRITE_DEADLINE_SECONDS = 15
 _WAIT_SECONDS = 10
 _BACKOFF = Backoff(0.04, 0.1)
 
@@ -27,7 +28,7 @@ class Leases:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._held: set[tuple[int, str]] = set()
-        self._stranded: dict[bytes, str] = {}  # An outage kept this process from releasing these.
+        self._unreleased: dict[bytes, str] = {}  # An outage kept this process from releasing these.
 
     @contextmanager
     def holding(self, what: str) -> Iterator[None]:
@@ -38,7 +39,7 @@ class Leases:
         name, token = f"locks/{what}", secrets.token_hex(16).encode()
         self._objects.breaker.check()
         try:
-            with self._objects.writing_until(self._take(name, token) + _WORK_SECONDS):
+            with self._objects.writing_until(self._take(name, token) + _WRITE_DEADLINE_SECONDS):
                 self._held.add(holder)
                 yield
         finally:
@@ -46,7 +47,7 @@ class Leases:
             try:
                 self._release(name, token)
             except BucketDownError:
-                self._stranded[token] = name
+                self._unreleased[token] = name
 
     def wait_for(self, what: str) -> None:
         """Wait until the present holder of a lease, if there is one, has released it."""
@@ -55,18 +56,18 @@ class Leases:
                 return
         raise self._busy()
 
-    def release_stranded(self) -> None:
-        for token, name in list(self._stranded.items()):
+    def release_leftovers(self) -> None:
+        for token, name in list(self._unreleased.items()):
             self._release(name, token)
             with suppress(KeyError):
-                del self._stranded[token]
+                del self._unreleased[token]
 
     def _take(self, name: str, token: bytes) -> float:
         """Acquire a lease, and return a time that is no later than its start."""
         held = None
         for _ in _BACKOFF.attempts(_WAIT_SECONDS):
             began = self._objects.now()
-            # A held lease is only read. Where writes to a key are limited, a waiter's would delay the holder's delete.
+            # Waiters only read. If the server limits writes to an object, their puts would delay the release.
             if held is None and self._objects.try_put(name, token, None):
                 return began
             if (held := self._objects.read(name)) and held.data == token:
@@ -80,7 +81,7 @@ class Leases:
             self._objects.delete_if(name, held.etag)  # A retried delete may arrive after another node has the lease.
 
     def _is_free(self, held: Fetched | None) -> bool:
-        return held is None or held.data in self._stranded or held.modified < self._objects.now() - _LIFETIME_SECONDS
+        return held is None or held.data in self._unreleased or held.modified < self._objects.now() - _LIFETIME_SECONDS
 
     def _busy(self) -> BucketDownError:
         return BucketDownError(f"Another node is in the middle of a change in {self._objects.url}. Retry.")

@@ -86,11 +86,14 @@ class ManifestStore(Generic[AnyManifest]):
             except DamagedError as damage:
                 raise UnavailableError(f"Nothing was published, as {damage}. Check the disk, and retry.") from None
 
-    def publish(self, folder: Path, manifest: AnyManifest, stands: Callable[[AnyManifest], bool]) -> AnyManifest:
-        """Publish a folder, unless the key has a manifest that `stands`. Returns the manifest that the key now has."""
+    def publish(self, folder: Path, manifest: AnyManifest, keep_existing: Callable[[AnyManifest], bool]) -> AnyManifest:
+        """Publish a folder, unless the key has a manifest for which `keep_existing` is true.
+
+        Returns the manifest that the key now has.
+        """
         key, files = manifest.key, manifest.files
         while True:
-            if (first := self.find(key)).manifest and (first.manifest == manifest or stands(first.manifest)):
+            if (first := self.find(key)).manifest and (first.manifest == manifest or keep_existing(first.manifest)):
                 return first.manifest
             self.send(key, folder, files)
             if self.replace(first, manifest, files):

@@ -97,12 +97,12 @@ class _Mover:
             and not self._tier.items.share("calibration", use.key)
         ):
             return "its calibration table is not the bucket's"
-        for name in source.side_faults(manifest):
+        for name in source.log_and_info_faults(manifest):
             manifest = source.drop_file(manifest, name)
         if not all((source.layout.entry(key) / name).is_file() for name in manifest.files):
             return "one of its files is missing"
         with self._bucket.announcing(key):
-            standing = entries.publish(source.layout.entry(key), manifest, stands=lambda it: it.keeps_engine)
+            standing = entries.publish(source.layout.entry(key), manifest, keep_existing=lambda it: it.keeps_engine)
             if labels := source.labels.get(key):
                 self._bucket.merge_labels(key, labels, overwrite=False)
         return None if standing.engine == manifest.engine else "the bucket has another build of this key, which stays"
@@ -117,7 +117,8 @@ class _Mover:
 
     def alias(self, name: str) -> str | None:
         ours, theirs = self._source.aliases, self._tier.revisions
-        if (newest := ours.newest(name, exact=True)) is None or newest.damaged:  # An older one would be a wrong engine.
+        # An older revision is no substitute, because it would name the wrong engine.
+        if (newest := ours.newest(name, exact=True)) is None or newest.damaged:
             return "its newest revision is damaged; set the alias again"
         numbers = reversed(ours.storage.numbers(name))
         revisions = [(number, data) for number in numbers if (data := ours.intact_bytes(name, number))]

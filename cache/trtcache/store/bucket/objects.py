@@ -37,8 +37,8 @@ IDENTITY = "bucket.json"
 SIGNED_SECONDS = 600
 
 _URL = re.compile(r"s3://([A-Za-z0-9][A-Za-z0-9._-]{1,254})((?:/[A-Za-z0-9_=-][A-Za-z0-9._=-]*)*)/*", re.IGNORECASE)
-_SILENCE_SECONDS = 2.5  # Each call is tried twice.
-_TRANSFER_SILENCE_SECONDS = 15  # The server takes a while to join the parts of a large object.
+_TIMEOUT_SECONDS = 2.5  # This is the timeout of one try. Each call gets two tries.
+_TRANSFER_TIMEOUT_SECONDS = 15  # The server takes a while to join the parts of a large object.
 _THROTTLED_SECONDS = 8  # A throttled call is retried for this long.
 _TRANSFER_THROTTLED_SECONDS = 30  # This is longer, since giving up a part loses all parts that were sent.
 _LATE_DELETE_SECONDS = 3
@@ -93,8 +93,8 @@ class Objects:
         try:
             (core := get_session()).register_component("data_loader", _API_MODELS)
             self._session = session = boto3.Session(botocore_session=core)
-            self._client = _client(session, _SILENCE_SECONDS)
-            self.transfer_client = _client(session, _TRANSFER_SILENCE_SECONDS)
+            self._client = _client(session, _TIMEOUT_SECONDS)
+            self.transfer_client = _client(session, _TRANSFER_TIMEOUT_SECONDS)
         except (BotoCoreError, ValueError) as error:
             raise InvalidOptionsError(f"The AWS_* settings for {self.url} cannot be used: {error}") from None
         self._named_region: str | None = None
@@ -321,7 +321,7 @@ class Objects:
     def _signer(self, region: str) -> Any:
         with self._signers_mutex:
             if region not in self._signers:
-                self._signers[region] = signer = _client(self._session, _SILENCE_SECONDS, region)
+                self._signers[region] = signer = _client(self._session, _TIMEOUT_SECONDS, region)
                 signer.meta.events.register("before-parameter-build.s3", _use_regional_host)
             return self._signers[region]
 
@@ -346,10 +346,10 @@ def _body(data: bytes) -> dict[str, object]:
     return {"Body": data, "ContentMD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
 
 
-def _client(session: Any, silence: float, region: str | None = None) -> Any:
+def _client(session: Any, timeout: float, region: str | None = None) -> Any:
     config = Config(
-        connect_timeout=_SILENCE_SECONDS,
-        read_timeout=silence,
+        connect_timeout=_TIMEOUT_SECONDS,
+        read_timeout=timeout,
         retries={"mode": "standard", "total_max_attempts": 2},
         max_pool_connections=_CONNECTIONS,
         signature_version="s3v4",

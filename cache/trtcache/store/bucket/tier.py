@@ -89,7 +89,7 @@ class BucketTier:
         if manifest.calibration:
             self.items.require_shared_table(manifest.calibration.key)
         with self.bucket.announcing(key):
-            standing = self.bucket.entries.publish(folder, manifest, stands=lambda it: it.keeps_engine)
+            standing = self.bucket.entries.publish(folder, manifest, keep_existing=lambda it: it.keeps_engine)
         self.mirror.refresh(key)
         if standing != manifest:
             return False
@@ -133,7 +133,11 @@ class BucketTier:
         self.mirror.refresh(key, {"pins"})
 
     def add_revision(self, name: str, revision: Revision, data: bytes | None, attestation: bytes | None = None) -> bool:
-        """Store and log an alias revision, unless its number is taken. With no `data`, only log one that exists."""
+        """Add a revision to the bucket and to the change log, and wait until every node sees it.
+
+        Returns False if its number is taken. With no `data`, the revision exists already, and is only added to the
+        change log.
+        """
         with self.bucket.leases.holding(REFERENCES):
             for key in revision.keys_with_parts if data else ():
                 if not ((manifest := self.bucket.entries.find(key).manifest) and manifest.keeps_engine):

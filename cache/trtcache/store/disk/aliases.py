@@ -79,7 +79,7 @@ class RevisionStorage(Protocol):
         """The numbers of all revisions of an alias, newest first."""
 
     def load(self, name: str, number: int, file: str) -> StoredRevision:
-        """Parse one file of a revision. Raises FileNotFoundError or DamagedError."""
+        """Parse a revision's main file or its backup, as `file` says. Raises FileNotFoundError or DamagedError."""
 
     def read_bytes(self, name: str, number: int, file: str) -> bytes | None: ...
 

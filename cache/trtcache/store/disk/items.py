@@ -30,7 +30,8 @@ class Folders(Generic[AnyManifest]):
         self._memory = memory
         self._damage = damage
         self._is_mirror = is_mirror
-        self._has_backup = KINDS[kind].has_backup and not is_mirror  # The bucket has the backup of a mirror.
+        # A mirror keeps no backup of a manifest, because the bucket has one.
+        self._has_backup = KINDS[kind].has_backup and not is_mirror
         self._verifier = Verifier()
 
     def path(self, key: str) -> Path:

@@ -29,7 +29,8 @@ _DAMAGE = (
     sqlite3.SQLITE_TOOBIG,
 )
 _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
-_FAULTS = (sqlite3.DatabaseError, UnicodeDecodeError, MemoryError)  # A damaged length can ask for any amount.
+# A damaged length field can make SQLite allocate too much, which raises MemoryError.
+_FAULTS = (sqlite3.DatabaseError, UnicodeDecodeError, MemoryError)
 _ATTEMPTS = 3
 _BUSY_SECONDS = 30
 _RETRY_DISK_SECONDS = 30
@@ -94,7 +95,7 @@ class Database:
     def _copy_to_memory(self) -> sqlite3.Connection:
         copy = sqlite3.connect(":memory:", check_same_thread=False)
         if self._connection is not None:
-            with suppress(*_FAULTS):  # The backup only saves reading every manifest.
+            with suppress(*_FAULTS):  # A failed copy is harmless, since the index is then rebuilt from the manifests.
                 self._connection.backup(copy)
         return copy
 

@@ -236,7 +236,7 @@ def _check_integrity(db: sqlite3.Connection, scope: str) -> None:
 
 def _insert(db: sqlite3.Connection, item: Item) -> None:
     db.execute("INSERT INTO items VALUES (?, ?, ?, ?)", (item.kind, item.key, item.size, max(item.used, 0)))
-    # No folder has the time 1, so the shard is compared with the index even if it has been removed by then.
+    # The placeholder time 1 matches no folder, so `reconcile` reads this shard again even if it is deleted.
     db.execute("INSERT OR IGNORE INTO shards VALUES (?, 1)", (shard_of(item.kind, item.key),))
     if listed := item.listed:
         db.execute("INSERT INTO engines VALUES (?, ?, ?)", (item.key, listed.created, listed.calibration))

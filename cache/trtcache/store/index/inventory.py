@@ -29,12 +29,12 @@ class Inventory:
         index_path: Path,
         describe: Callable[[str], ListedEntry | None],
         *,
-        is_tier: bool,
+        has_bucket: bool,
     ) -> None:
         """`describe` gives the data by which an entry is listed."""
         self._layout = layout
         self._describe = describe
-        self._is_tier = is_tier
+        self._has_bucket = has_bucket
         self.index = Index(index_path, locks, self._scan)
 
     def refresh(self, kind: Kind, key: str) -> None:
@@ -47,7 +47,7 @@ class Inventory:
     def size(self, kind: Kind, key: str) -> int:
         """The bytes that evicting an item would free. A mirrored manifest is never evicted."""
         path = self._layout.item(kind, key)
-        stays = size_of(path / MANIFEST) if self._is_tier and KINDS[kind].is_mirrored else 0
+        stays = size_of(path / MANIFEST) if self._has_bucket and KINDS[kind].is_mirrored else 0
         return max(size_of(path) - stays, 0)
 
     def reconcile(self, *, everything: bool = False) -> None:

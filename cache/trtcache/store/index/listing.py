@@ -20,7 +20,8 @@ DIGESTS = "digests:"
 PART = "part:"
 PARTITIONED = "partitioned"
 CURRENT = "version:2"  # An entry that an older trtcache has indexed lacks this tag, and some others.
-TYPED = "typed"  # An entry has this tag once its precision and target tags take its number types into account.
+# An entry has this tag once its precision and target tags take its number types into account.
+PRECISION_CHECKED = "typed"
 _NAME_LABEL = "model"  # The web page of trtcache 0.1 kept the model's file name in this label.
 _MAX_WORDS = 32
 # An engine that loads on every GPU from some compute capability on has one tag, for the first of these that it loads
@@ -61,7 +62,7 @@ def tags_of(
         *similarity_tags(spec),
         *_target_tags(spec, number_types or ()),
         f"precision:{precision}",
-        *([] if number_types is None else [TYPED]),
+        *([] if number_types is None else [PRECISION_CHECKED]),
         *(f"label:{label}".casefold() for label in labels),
         *(f"label:{label}={value}".casefold() for label, value in labels.items()),
         *(f"{WORDS}{word}".casefold() for word in words),

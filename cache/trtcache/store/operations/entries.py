@@ -12,7 +12,7 @@ from trtcache.options import Options
 from trtcache.precisions import in_table_order
 from trtcache.store.directory import Directory
 from trtcache.store.disk.number_types import read_number_types
-from trtcache.store.index.listing import CURRENT, TYPED, Filter, Position, Query, part_tag
+from trtcache.store.index.listing import CURRENT, PRECISION_CHECKED, Filter, Position, Query, part_tag
 from trtcache.store.kinds import KINDS
 from trtcache.store.manifests import EngineManifest
 from trtcache.store.names import BUILD_LOG, MANIFEST, engine_name, info_in_log, info_name, table_name
@@ -115,7 +115,7 @@ class Entries:
         if self._tier:
             self._tier.sync.catch_up()
         index = self._directory.index
-        for key in index.keys_without(TYPED) if wanted.precision or wanted.target else ():
+        for key in index.keys_without(PRECISION_CHECKED) if wanted.precision or wanted.target else ():
             if manifest := self.manifest(key):
                 self.number_types(manifest)
                 self._directory.inventory.refresh("engines", key)
@@ -194,7 +194,7 @@ class Entries:
         """Take a damaged log or info file out of an entry. The info is written again if the log has it."""
         with self._directory.locks.changing(key):
             manifest = self.manifest(key)
-            for name in self._directory.side_faults(manifest) if manifest else ():
+            for name in self._directory.log_and_info_faults(manifest) if manifest else ():
                 manifest = manifest and self._directory.drop_file(manifest, name)
             if manifest and info_name(key) in manifest.lost_files:
                 manifest = self._add_info(manifest)
@@ -209,7 +209,7 @@ class Entries:
         has_table = manifest.calibration is None or self._directory.tables.path(manifest.calibration.key).exists()
         return has_table and self._directory.known_types(manifest) is not None
 
-    def paths_behind(self, manifest: EngineManifest, more: Iterable[str] = ()) -> list[Path]:
+    def dependency_paths(self, manifest: EngineManifest, more: Iterable[str] = ()) -> list[Path]:
         """The files that an entry's record is computed from, including those whose absence matters."""
         layout, key = self._layout, manifest.key
         # A tier does not verify files for a record, and fetches or evicts them without the record changing.

@@ -97,7 +97,7 @@ class Publisher:
                 elif latest:
                     self._directory.jobs.remove(job.key)
         else:
-            size = self._send_ahead(current, result, folder)
+            size = self._upload_before_locking(current, result, folder)
             with self._space.room_for(size, "an engine", finishing=job.key), self._locks.changing(job.key):
                 if latest := self._jobs.current(job):
                     self._publish(latest, result, folder)
@@ -116,7 +116,7 @@ class Publisher:
         except (OSError, BucketDownError):
             self._jobs.remember_failure(job, failure)
 
-    def _send_ahead(self, job: Job, result: EngineResult | PartitionResult, folder: Path) -> int:
+    def _upload_before_locking(self, job: Job, result: EngineResult | PartitionResult, folder: Path) -> int:
         """Upload the large files before any lock is taken. Returns the room that the entry will need."""
         size = size_of(folder) + size_of(self._directory.layout.job(job.key))
         if isinstance(result, PartitionResult):

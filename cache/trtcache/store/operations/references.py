@@ -137,7 +137,7 @@ class References:
         """The number of an alias's newest revision, if that is known without reading a folder or the bucket."""
         return self._tier.revisions.trusted_newest(name) if self._tier else self._directory.revisions.known_newest(name)
 
-    def paths_behind(self, name: str, number: int) -> list[Path]:
+    def dependency_paths(self, name: str, number: int) -> list[Path]:
         """The local files that a revision is read from."""
         return [] if self._tier else [self._directory.revisions.path(name, number, ALIAS_FILE)]
 

@@ -31,12 +31,12 @@ class Sources:
         """The manifest of an entry whose engine was damaged. Its source can build the engine again."""
         return (self._tier.bucket.entries if self._tier else self._directory.entries).set_aside_manifest(key)
 
-    def paths_behind(self, digests: Iterable[str]) -> list[Path]:
+    def dependency_paths(self, digests: Iterable[str]) -> list[Path]:
         """The folders that change when one of these files comes or goes, but not when it is used."""
         return list(dict.fromkeys(self._directory.layout.blob(digest).parent for digest in digests))
 
     def offer(self, manifest: EngineManifest, offered: StoredSource) -> EngineManifest:
-        """Give an entry the source of a hit if it has none, or note that the files of its own source are back."""
+        """Record a hit's files as the entry's source if it has none, or mark its source as stored again."""
         source = manifest.source or offered
         if source.imported or not set(source.digests) <= set(offered.digests) or not self._hold(source):
             return manifest

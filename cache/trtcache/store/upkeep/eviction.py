@@ -32,9 +32,9 @@ class Eviction:
         finishing: str | None = None,
         sparing: str | None = None,
     ) -> None:
-        """The uploads of the job `finishing` count as free room, but stay for now. The entry `sparing` stays."""
+        """`finishing` is a job whose uploads count as freed but are not deleted. `sparing` is an entry to keep."""
         self._directory = directory
-        self._protection = None if directory.is_tier else Protection.of(directory)  # A tier holds only copies.
+        self._protection = None if directory.has_bucket else Protection.of(directory)  # A tier holds only copies.
         self._retention = self._protection and Retention(self._protection, keep_revisions)
         self._sparing = sparing
         self._needed: set[tuple[Kind, str]] = set()
@@ -89,14 +89,14 @@ class Eviction:
         with directory.locks.changing(key):
             if self._is_needed_now(kind, key):
                 return False
-            if directory.is_tier and KINDS[kind].is_mirrored:
+            if directory.has_bucket and KINDS[kind].is_mirrored:
                 directory.evict_files(kind, key)
             elif kind == "engines":
                 directory.remove_entry(key)
             else:
                 directory.remove_item(kind, key)
             is_built_again = directory.layout.entry(key).exists() or directory.layout.job(key).exists()
-            if kind == "damaged" and not (is_built_again or directory.is_tier):
+            if kind == "damaged" and not (is_built_again or directory.has_bucket):
                 directory.labels.remove(key)  # The labels were kept for the engine that would replace this one.
         if kind == "engines":
             directory.usage.count("evictions")
@@ -133,7 +133,7 @@ class Eviction:
         directory = self._directory
         if kind == "engines":
             job = directory.jobs.get(key)
-            return bool(job and job.is_active) or (not directory.is_tier and directory.pins.has(key))
+            return bool(job and job.is_active) or (not directory.has_bucket and directory.pins.has(key))
         return ProtectedBy.ENTRIES in KINDS[kind].protected_by and bool(directory.index.users_of_table(key))
 
     def _by_last_use(self, kind: Kind) -> Iterator[tuple[int, str]]:
@@ -143,7 +143,7 @@ class Eviction:
         stale = []
         try:
             # A mirrored item of size 0 has only its manifest left.
-            smallest = int(directory.is_tier and KINDS[kind].is_mirrored)
+            smallest = int(directory.has_bucket and KINDS[kind].is_mirrored)
             for indexed, key in directory.index.least_used(kind, smallest):
                 while waiting and waiting[0][0] <= indexed:
                     yield heapq.heappop(waiting)

@@ -70,7 +70,7 @@ def _check_side_files(directory: Directory, key: str, drop: Callable[[str], obje
         if (manifest := directory.entries.manifest(key)) is None:
             return None
         manifest_fault = directory.entries.restore_manifest(key, dry_run=drop is None)
-        if (faults := directory.side_faults(manifest)) and drop:
+        if (faults := directory.log_and_info_faults(manifest)) and drop:
             drop(key)
     return "; ".join(filter(None, [manifest_fault, *faults.values()])) or None
 

@@ -33,7 +33,7 @@ async def post_analysis(
     waits: Waits,
     wait: Annotated[float, Query(ge=0, le=3600, description="Seconds to wait, before a 503.")] = 3600,
 ) -> Analysis:
-    """Takes the bodies of `POST /engines`. Of the options, `target`, `plugins` and `fold_constants` count."""
+    """The body is the same as for `POST /engines`. Only `target`, `plugins` and `fold_constants` apply."""
     async with build_request(request, service) as (wanted, uploads):
         key = (await submit_when_read(partial(service.analyses.submit, wanted, uploads))).record.key
     await waits.for_end(request, service.analyses.record, key, wait)

@@ -46,14 +46,14 @@ def _table_response(text: bytes, form: TableForm, header: str | None) -> Respons
 async def post_calibration(
     request: Request, response: Response, service: Service, waits: Waits, wait: Wait = 0, dry_run: DryRun = False
 ) -> CalibrationRecord:
-    """Takes the bodies of `POST /engines`, and needs no profile. A later INT8 build reuses the table."""
+    """The body is the same as for `POST /engines`, but needs no profile. A later INT8 build reuses the table."""
     async with build_request(request, service) as (wanted, uploads):
-        ticket = await submit_when_read(partial(service.calibrations.submit, wanted, uploads, dry_run=dry_run))
-    logs.context.get({})["key"] = ticket.record.key
-    response.headers["Location"] = f"/calibrations/{ticket.record.key}"
+        submitted = await submit_when_read(partial(service.calibrations.submit, wanted, uploads, dry_run=dry_run))
+    logs.context.get({})["key"] = submitted.record.key
+    response.headers["Location"] = f"/calibrations/{submitted.record.key}"
     if dry_run:
-        return ticket.answer()
-    return await waits.answer_post(request, response, service.calibrations.record, ticket, wait)
+        return submitted.answer()
+    return await waits.answer_post(request, response, service.calibrations.record, submitted, wait)
 
 
 @router.get("/calibrations/{key}", summary="A table, by its own key", **_TABLE_ROUTE)

@@ -22,7 +22,7 @@ from trtcache_service.api.dependencies import DryRun, FileNames, Key, Service, W
 from trtcache_service.api.from_memory import json_response, remember
 from trtcache_service.api.openapi import BUILD_BODY
 from trtcache_service.api.problems import documented
-from trtcache_service.engines.ticket import Ticket
+from trtcache_service.engines.submit_result import SubmitResult
 
 router = APIRouter(prefix="/engines", tags=["engines"], responses=documented(422, 503))
 
@@ -51,28 +51,30 @@ async def post_engine(
 ) -> Record | Response:
     """Equal requests share one build. If the build fails within the wait, the answer is its error."""
 
-    def submit(*, blocking: bool) -> Ticket[Record] | Response:
+    def submit(*, blocking: bool) -> SubmitResult[Record] | Response:
         given = request.scope.get("file_names", {}) | names
-        ticket = service.admission.submit(
+        submitted = service.admission.submit(
             wanted, uploads, dry_run=dry_run, blocking=blocking, names=given, keep_source=keep_source
         )
-        logs.context.get({})["key"] = (record := ticket.record).key
+        logs.context.get({})["key"] = (record := submitted.record).key
         if dry_run or not record.cached or record.lacks_table:
-            return ticket
-        hit = json_response(ticket.answer(), {"Location": engine_link(record.key)})
+            return submitted
+        hit = json_response(submitted.answer(), {"Location": engine_link(record.key)})
         if not (uploads or keep_source):
             remember(request, hit, record.key, saved_seconds=record.build_seconds or 0, inputs=wanted.digests())
         return hit
 
     async with build_request(request, service) as (wanted, uploads):
-        if isinstance(ticket := await submit_when_read(submit), Response):
-            return ticket
-    response.headers["Location"] = engine_link(ticket.record.key)
-    if ticket.table_job and wait:
+        if isinstance(submitted := await submit_when_read(submit), Response):
+            return submitted
+    response.headers["Location"] = engine_link(submitted.record.key)
+    if submitted.table_job and wait:
         with suppress(TrtcacheError):  # The hit is valid either way, and its record says if the table is missing.
-            await waits.for_end(request, service.calibrations.record, ticket.table_job, wait)
-            ticket = await run_in_threadpool(service.admission.submit, wanted, {}, dry_run=True)
-    return ticket.answer() if dry_run else await waits.answer_post(request, response, service.record, ticket, wait)
+            await waits.for_end(request, service.calibrations.record, submitted.table_job, wait)
+            submitted = await run_in_threadpool(service.admission.submit, wanted, {}, dry_run=True)
+    return (
+        submitted.answer() if dry_run else await waits.answer_post(request, response, service.record, submitted, wait)
+    )
 
 
 @router.get("", summary="List engines and jobs, newest first")

@@ -71,6 +71,6 @@ class _TarResponse(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await super().__call__(scope, receive, send)
-        finally:  # also when the client has gone
+        finally:  # This also runs if the client has disconnected.
             self._export.close()
             self._on_sent(self._sent)

@@ -45,7 +45,7 @@ def get_blob(
     if service.settings.bucket and (digest := service.files.engine_digest(key, wanted)):
         store.usage.note("engines", key)
         name = engine_name(key)
-        # A page's script may not read what another origin answers.
+        # A web page's request is not redirected, because the browser would block the bucket's cross-origin answer.
         may_redirect = redirect and service.settings.signed_urls and "referer" not in request.headers
         sign = partial(store.entries.signed_url, key, name, digest) if may_redirect else lambda: None
         if response := answer_without_bytes(request, name, digest, cache_control, sign):
@@ -74,7 +74,7 @@ def get_log(request: Request, service: Service, key: Key) -> Response:
 
 @router.get("/model", summary="The ONNX that TensorRT was given", **_BLOB_ROUTE)
 def get_model(request: Request, service: Service, key: Key) -> Response:
-    """Kept with `debug.save_model`, also after a failed build."""
+    """The model is kept only if the request set `debug.save_model`, even if the build failed."""
     return download(request, service.files.saved_model(key), BYTES)
 
 

@@ -56,9 +56,11 @@ async def rebuild_engine(
     dry_run: DryRun = False,
 ) -> Record:
     asked = await json_body(request, service, RebuildRequest, may_be_empty=True)
-    ticket = await run_in_threadpool(service.rebuilds.engine, key, asked.options, dry_run=dry_run)
-    response.headers["Location"] = engine_link(ticket.record.key)
-    return ticket.answer() if dry_run else await waits.answer_post(request, response, service.record, ticket, wait)
+    submitted = await run_in_threadpool(service.rebuilds.engine, key, asked.options, dry_run=dry_run)
+    response.headers["Location"] = engine_link(submitted.record.key)
+    return (
+        submitted.answer() if dry_run else await waits.answer_post(request, response, service.record, submitted, wait)
+    )
 
 
 @router.post(
@@ -141,9 +143,11 @@ async def promote_alias(
 async def post_comparison(
     request: Request, response: Response, service: Service, waits: Waits, wait: Wait = 0
 ) -> ComparisonRecord:
-    ticket = await run_in_threadpool(service.comparisons.submit, await json_body(request, service, ComparisonRequest))
-    response.headers["Location"] = ticket.record.links["self"]
-    return await waits.answer_post(request, response, service.comparisons.record, ticket, wait)
+    submitted = await run_in_threadpool(
+        service.comparisons.submit, await json_body(request, service, ComparisonRequest)
+    )
+    response.headers["Location"] = submitted.record.links["self"]
+    return await waits.answer_post(request, response, service.comparisons.record, submitted, wait)
 
 
 @router.get("/comparisons/{key}", tags=["comparisons"], summary="A comparison's record, also of a failed one")

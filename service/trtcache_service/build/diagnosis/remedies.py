@@ -62,7 +62,10 @@ class Remedies:
         return []
 
     def builds_at_fixed_sizes(self) -> bool:
-        """Returns whether the model builds when each profile's min and max shapes are set to its opt shapes."""
+        """Returns whether the model builds when each profile's min and max shapes are set to its opt shapes.
+
+        If the shapes are fixed already, this returns False without building.
+        """
         fixed = [
             {name: ShapeRange(min=it.optimum, opt=it.optimum, max=it.optimum) for name, it in profile.items()}
             for profile in self.asked.profiles

@@ -33,7 +33,7 @@ def is_withheld(name: str) -> bool:
 
 
 def build_environment() -> dict[str, str]:
-    """Start the process with this. A variable that it unset itself would still be in /proc/<pid>/environ."""
+    """The environment for a new build process. Variables that the process unset itself would stay visible in /proc."""
     kept = {name: value for name, value in os.environ.items() if not is_withheld(name)}
     # Without this, an onnx.py or numpy.py in the current folder would be imported in the library's place.
     return kept | {"PYTHONSAFEPATH": "1"}

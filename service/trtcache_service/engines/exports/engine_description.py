@@ -39,7 +39,7 @@ class Plugin:
     name: str
     # `open`: opening the library is enough. `load_library`: TensorRT must call its getCreators. `import`: it is Python.
     loading: Literal["open", "load_library", "import"]
-    can_be_embedded: bool  # also true for a mere dependency of a plugin
+    can_be_embedded: bool  # This is also true for a library that is only a dependency of a plugin.
 
     @classmethod
     def of(cls, members: dict[str, Any]) -> Self:

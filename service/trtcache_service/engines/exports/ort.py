@@ -59,7 +59,7 @@ def context_node(
         ep_cache_context=engine_file,
         ep_sdk_version=target.version,
         hardware_architecture=_architecture(target),
-        partition_name=name,  # TensorRT-RTX's provider names its cache of kernels by this
+        partition_name=name,  # TensorRT-RTX's execution provider names its kernel cache after this value.
         source=BACKENDS[target.backend].ort_provider,
     )
     return node, list(map(_value, subject.inputs)), list(map(_value, subject.outputs))

@@ -36,7 +36,7 @@ def triton_config(subject: EngineDescription, name: str, *, batching: bool = Tru
         for tensor in tensors:
             lines += _block(role, _tensor_fields(role, tensor, is_batched=largest_batch > 0))
     instance = []
-    if subject.profile_count > 1:  # Triton otherwise uses the first alone
+    if subject.profile_count > 1:  # Unless the profiles are listed, Triton uses only the first one.
         instance.append(f"profile: [{', '.join(_quoted(str(index)) for index in range(subject.profile_count))}]")
     if (core := subject.builder.dla_core) is not None:
         instance.append(f"secondary_devices {{ kind: KIND_NVDLA device_id: {core} }}")

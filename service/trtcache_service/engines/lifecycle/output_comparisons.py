@@ -29,12 +29,12 @@ from trtcache.store.operations.uploads import Upload
 from trtcache.store.store import Store
 from trtcache.target import options_selecting
 from trtcache_service.engines.files import Files
-from trtcache_service.engines.intake import Intake
 from trtcache_service.engines.interfaces import interface_changes, interface_of
 from trtcache_service.engines.lifecycle.kept_sources import kept_request
 from trtcache_service.engines.local_files import submit_files
 from trtcache_service.engines.model_reader import ModelReader
-from trtcache_service.engines.ticket import Ticket
+from trtcache_service.engines.request_files import RequestFiles
+from trtcache_service.engines.submit_result import SubmitResult
 from trtcache_service.jobs.interface import Builders, Runner
 from trtcache_service.jobs.queueing import new_job
 
@@ -47,30 +47,30 @@ class OutputComparisons:
         self._builders = builders
         self._runner = runner
 
-    def submit(self, asked: ComparisonRequest) -> Ticket[ComparisonRecord]:
+    def submit(self, asked: ComparisonRequest) -> SubmitResult[ComparisonRecord]:
         """Find the comparison or start its job. The data must have been uploaded."""
         entries = [self._files.manifest(checked_key(key.strip().lower())) for key in (asked.key, asked.other)]
         sources = [kept_request(self._store, entry) for entry in entries]
         warnings = self._interface_warnings(*entries)
         plugins = _joined_plugins(*entries)
         request = _reading_data(asked, sources, entries[1] if plugins else None)
-        intake = Intake(self._store, self._reader, request, {})
+        request_files = RequestFiles(self._store, self._reader, request, {})
         first, second = map(self._graphs, entries, sources)
         comparison = ComparisonSpec(keys=(entries[0].key, entries[1].key), graphs=(first, second))
         builds = [entry.created_at.isoformat() for entry in entries]
-        spec = resolve_comparison(request, intake.summary, comparison, builds, PluginDigests(engine=plugins))
+        spec = resolve_comparison(request, request_files.summary, comparison, builds, PluginDigests(engine=plugins))
         if stored := self._stored(spec.key):
-            return Ticket(stored.model_copy(update={"cached": True}), [])
-        intake.check_for(spec)
+            return SubmitResult(stored.model_copy(update={"cached": True}), [])
+        request_files.check_for(spec)
         self._builders.check_for(job := new_job(request, spec.model_copy(update={"warnings": warnings})))
         enqueue = partial(self._enqueue, job, entries)
-        return Ticket(
+        return SubmitResult(
             self._job_record(submit_files(self._store, enqueue, request, partial(self._part_files, entries))), []
         )
 
     def record(self, key: str, may_lag: bool = False) -> ComparisonRecord:
         # The job is read first, because it is removed only after the result has been stored.
-        job = self._store.read_settled(key, lambda: self._job(key, may_lag))
+        job = self._store.read_or_wait_for_change(key, lambda: self._job(key, may_lag))
         if job and job.is_active:
             self._runner.adopt(key)
         if record := self._job_record(job) if job else self._stored(key):
@@ -79,7 +79,7 @@ class OutputComparisons:
 
     def cancel(self, key: str) -> None:
         """Stop an active job, or forget one that has failed."""
-        if (job := self._store.read_settled(key, lambda: self._job(key))) is None:
+        if (job := self._store.read_or_wait_for_change(key, lambda: self._job(key))) is None:
             raise NotFoundError(f"No comparison {key} is waiting, running or failed. Finished ones stay.")
         if job.is_active:
             self._runner.cancel(job)

@@ -33,7 +33,7 @@ from trtcache_service.engines.admission import Admission
 from trtcache_service.engines.aliases import AliasService, checked_message, keys_in
 from trtcache_service.engines.files import Files
 from trtcache_service.engines.lifecycle.kept_sources import files_gone, kept_request, source_request
-from trtcache_service.engines.ticket import Ticket
+from trtcache_service.engines.submit_result import SubmitResult
 from trtcache_service.jobs.interface import Builders
 from trtcache_service.tokens import require_alias_right
 
@@ -58,7 +58,7 @@ class Rebuilds:
         self._aliases = aliases
         self._read_record = read_record
 
-    def engine(self, key: str, options: Mapping[str, Any], *, dry_run: bool = False) -> Ticket[Record]:
+    def engine(self, key: str, options: Mapping[str, Any], *, dry_run: bool = False) -> SubmitResult[Record]:
         """Submit an entry's request again, with `options` in place of its own."""
         kept_request(self._store, entry := self._entry(key))
         return self._submit(entry, options, dry_run=dry_run)
@@ -145,14 +145,14 @@ class Rebuilds:
     def _entry(self, key: str) -> EngineManifest:
         return self._store.entries.get(key) or self._store.sources.set_aside(key) or self._files.manifest(key)
 
-    def _submit(self, entry: EngineManifest, overrides: Mapping[str, Any], *, dry_run: bool) -> Ticket[Record]:
+    def _submit(self, entry: EngineManifest, overrides: Mapping[str, Any], *, dry_run: bool) -> SubmitResult[Record]:
         source_request(entry)
         assert entry.source is not None
         stored, names = entry.source.request, entry.source.names
         own = {name: it for name, it in stored.get("options", {}).items() if name not in _NOT_REPEATED}
         options = _overridden(own | {"labels": self._store.entries.labels(entry.key)}, overrides)
 
-        def submit(options: dict[str, Any]) -> Ticket[Record]:
+        def submit(options: dict[str, Any]) -> SubmitResult[Record]:
             request = validate(BuildRequest, stored | {"options": options})
             try:
                 return self._admission.submit(request, {}, dry_run=dry_run, names=names)

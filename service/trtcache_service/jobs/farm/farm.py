@@ -33,7 +33,8 @@ class Farm:
     def submit(self, job: Job, built_for: Target | None = None) -> tuple[Run, Job]:
         """Start the key's workflow, or join it. Once this returns, the job is run whatever becomes of this process."""
         key, includes = job.key, []
-        job = job.model_copy(update={"new_blobs": {}})  # These describe the files of one node.
+        # The modification times in `new_blobs` are valid only on this node.
+        job = job.model_copy(update={"new_blobs": {}})
         run = self.run(key)
         if run and run.is_active and (running := self.documents.job(key, run.documents)):
             if (joined := running.joined_by(job)) == running:

@@ -15,7 +15,14 @@ from temporalio.service import RPCError
 from temporalio.worker import Worker
 
 from trtcache_service.jobs.farm.coordinator import HEARTBEAT, RECONNECT_SECONDS, run_until
-from trtcache_service.jobs.farm.workflows import LEAVING, QUEUES, STAY, UNLIMITED, WORKFLOW_QUEUE, PresenceWorkflow
+from trtcache_service.jobs.farm.workflows import (
+    KEEP_ALIVE,
+    LEAVING,
+    QUEUES,
+    UNLIMITED,
+    WORKFLOW_QUEUE,
+    PresenceWorkflow,
+)
 from trtcache_service.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -44,16 +51,18 @@ class QueuePoller:
             max_heartbeat_throttle_interval=HEARTBEAT,
             graceful_shutdown_timeout=UNLIMITED,  # Only the end of the process aborts a build.
         )
-        own = Worker(client, task_queue=self._name, activities=[self._stay], max_heartbeat_throttle_interval=self._beat)
+        own = Worker(
+            client, task_queue=self._name, activities=[self._keep_alive], max_heartbeat_throttle_interval=self._beat
+        )
         self._taking = asyncio.create_task(run_until(taker, self._ending))
-        self._staying = asyncio.create_task(run_until(own, self._ended))
+        self._keeping_alive = asyncio.create_task(run_until(own, self._ended))
         self._presences: dict[str, asyncio.Task[None]] = {}
         self._announce(self._name, queue)
 
     async def poll_until(self, change: Awaitable[None]) -> None:
         """Wait for `change`. If polling fails before that, its error is raised."""
         changed = asyncio.ensure_future(change)
-        parts = [changed, self._taking, self._staying, *self._presences.values()]
+        parts = [changed, self._taking, self._keeping_alive, *self._presences.values()]
         done, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
         changed.cancel()
         await asyncio.gather(*done)
@@ -71,7 +80,7 @@ class QueuePoller:
         for name in self._presences:
             with suppress(RPCError):
                 await self._client.get_workflow_handle(name).terminate(reason="The worker has left.")
-        await asyncio.gather(self._taking, self._staying, return_exceptions=True)
+        await asyncio.gather(self._taking, self._keeping_alive, return_exceptions=True)
 
     def _announce(self, name: str, queue: str) -> None:
         self._presences[name] = asyncio.create_task(self._be_present(name, queue))
@@ -99,8 +108,8 @@ class QueuePoller:
                     self._report(f"The worker has lost touch with Temporal: {error}")
                 await asyncio.sleep(RECONNECT_SECONDS if isinstance(error, RPCError) else 0)
 
-    @activity.defn(name=STAY)
-    async def _stay(self) -> None:
+    @activity.defn(name=KEEP_ALIVE)
+    async def _keep_alive(self) -> None:
         with suppress(asyncio.CancelledError):
             while True:
                 activity.heartbeat()

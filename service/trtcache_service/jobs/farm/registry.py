@@ -57,10 +57,10 @@ class WorkerRegistry:
         return self._snapshot.current_targets
 
     def targets_for(self, options: Options) -> list[AvailableTarget]:
-        if targets := self._snapshot.fitting(options.target):
+        if targets := self._snapshot.targets_matching(options.target):
             return targets
         current = self.targets()  # A worker may have started just now.
-        return self._snapshot.fitting(options.target) or current
+        return self._snapshot.targets_matching(options.target) or current
 
     def plugins(self) -> list[PluginItem]:
         self.targets()
@@ -113,14 +113,16 @@ class WorkerRegistry:
         self, needs: Requirements, preferred: str | None = None, has_begun: Callable[[], bool] = lambda: False
     ) -> str | None:
         """Choose a task queue whose workers can run such a job. Workers that are shutting down are the last choice."""
-        staffed = {} if preferred else self._look(2 * REFRESH_SECONDS).staffed(needs)
-        if not any(staffed.values()):
-            staffed = self._look().staffed(needs)
-        if preferred in staffed and (staffed[preferred] or not any(staffed.values()) or has_begun()):
+        queues_with_workers = {} if preferred else self._recount_workers(2 * REFRESH_SECONDS).queues_with_workers(needs)
+        if not any(queues_with_workers.values()):
+            queues_with_workers = self._recount_workers().queues_with_workers(needs)
+        if preferred in queues_with_workers and (
+            queues_with_workers[preferred] or not any(queues_with_workers.values()) or has_begun()
+        ):
             return preferred
-        if not any(staffed.values()):
-            return next(iter(staffed), None)
-        return random.choices(list(staffed), list(staffed.values()))[0]
+        if not any(queues_with_workers.values()):
+            return next(iter(queues_with_workers), None)
+        return random.choices(list(queues_with_workers), list(queues_with_workers.values()))[0]
 
     def workers(self) -> dict[str, int]:
         snapshot = self._snapshot
@@ -132,14 +134,18 @@ class WorkerRegistry:
         remembered = {queue: known.get(queue) or self._documents.offer(queue) for queue in self._documents.queues()}
         with self._refreshing:
             snapshot = self._snapshot
-            staffed = {queue: offer for queue, offer in snapshot.offers.items() if queue in snapshot.workers}
-            self._take(replace(snapshot, offers={queue: it for queue, it in remembered.items() if it} | staffed))
-        self._look()
+            queues_with_workers = {
+                queue: offer for queue, offer in snapshot.offers.items() if queue in snapshot.workers
+            }
+            self._take(
+                replace(snapshot, offers={queue: it for queue, it in remembered.items() if it} | queues_with_workers)
+            )
+        self._recount_workers()
 
-    def _look(self, max_age: float = 0) -> WorkerSnapshot:
+    def _recount_workers(self, max_age: float = 0) -> WorkerSnapshot:
         """Count the workers unless the last count is recent.
 
-        The bucket is read only for a queue with a first worker.
+        Capabilities are read from the bucket only when a queue gains its first worker.
         """
         since = time.monotonic() - max_age
         if self._snapshot.time < since:

@@ -106,7 +106,7 @@ class FarmRunner:
         self._copies.remove(job.key, job.id)
 
     def adopt(self, key: str) -> None:
-        """Temporal gives a dead worker's job to another worker by itself."""
+        """Do nothing, because Temporal itself gives a dead worker's job to another worker."""
 
     @contextmanager
     def listening(self, key: str, on_end: Callable[[], object]) -> Iterator[None]:

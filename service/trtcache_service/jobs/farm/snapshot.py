@@ -42,19 +42,22 @@ class WorkerSnapshot:
         """
         current: list[AvailableTarget] = []
         for offer in self.ranked:
-            is_staffed = offer.queue in self.accepting
-            current += [it for it in offer.targets if is_staffed or not any(_replaces(new, it) for new in current)]
+            has_workers = offer.queue in self.accepting
+            current += [it for it in offer.targets if has_workers or not any(_replaces(new, it) for new in current)]
         return _distinct(current)
 
-    def fitting(self, wanted: TargetOptions) -> list[AvailableTarget] | None:
-        """A list of targets that contains the wanted one, or None. A replaced target is found only by its version."""
+    def targets_matching(self, wanted: TargetOptions) -> list[AvailableTarget] | None:
+        """A list of targets that contains the wanted one, or None.
+
+        A target that another TensorRT version has replaced matches only if the request names its version.
+        """
         for targets in (self.current_targets, self.every_target)[: 2 if wanted.version else 1]:
             with suppress(TargetUnavailableError):
                 choose(targets, wanted)
                 return targets
         return None
 
-    def staffed(self, needs: Requirements) -> dict[str, int]:
+    def queues_with_workers(self, needs: Requirements) -> dict[str, int]:
         """The task queues that have workers for such a job, each with the number of workers that accept new jobs."""
         queues = [offer.queue for offer in self.ranked if offer.meets(needs)] if needs.target else [CALIBRATION_QUEUE]
         return {queue: self.accepting[queue] for queue in queues if queue in self.workers}

@@ -79,7 +79,8 @@ class TemporalClient:
                 return await ask(await self.client())
         except (RPCError, TimeoutError) as error:
             cause = str(error)[:200] or f"no answer in {_CALL_SECONDS} seconds"
-            if getattr(error, "status", None) != RPCStatusCode.RESOURCE_EXHAUSTED:  # That limit is on one kind of call.
+            # A rate limit hits one kind of call only, so it does not mean that Temporal is down.
+            if getattr(error, "status", None) != RPCStatusCode.RESOURCE_EXHAUSTED:
                 self._trip(cause)
             raise self._unavailable(cause) from None
 

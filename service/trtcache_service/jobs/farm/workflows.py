@@ -18,15 +18,16 @@ from trtcache_service.jobs.farm.capabilities import Requirements
 
 WORKFLOW_QUEUE = "trtcache-workflows"
 JOB, PRESENCE = "trtcache-job", "trtcache-worker"
-RUN, AWAIT_TABLE, ROUTE, STAY = "run", "await-table", "route", "stay"
+RUN, AWAIT_TABLE, ROUTE, KEEP_ALIVE = "run", "await-table", "route", "stay"
 DOCUMENTS, QUEUES = "documents", "queues"  # These are memos, which can be read while no worker runs.
 LEAVING = "leaving-"  # This prefix on a queue's name marks a worker that only finishes its last jobs.
 UNLIMITED = timedelta(days=3650)  # Temporal needs a limit, but heartbeats and --build-timeout set the real ones.
 
 _MAX_FAILURE_BYTES = 200_000  # Temporal warns of a payload over 256 kB, and refuses one over 2 MB.
-_ATTEMPTS = RetryPolicy(maximum_attempts=10, maximum_interval=timedelta(seconds=30))
+_JOB_RETRY_POLICY = RetryPolicy(maximum_attempts=10, maximum_interval=timedelta(seconds=30))
 _FIRST_WAIT_SECONDS = 5  # A job is routed by a count of the workers that may be some seconds old.
-_LONGEST_WAIT = 8  # Looks for a worker are at most this many times QUEUE_PATIENCE apart, to keep the history short.
+# Checks for a worker back off to this multiple of QUEUE_PATIENCE, to keep Temporal's history short.
+_MAX_WAIT_FACTOR = 8
 # After a calibration fails with these, the build still runs, because it gives a fuller explanation.
 _EXPLAINED_BY_BUILD = (UnsupportedOperatorError.code, InvalidModelError.code)
 
@@ -98,7 +99,7 @@ class JobWorkflow:
         try:
             await workflow.execute_activity(
                 AWAIT_TABLE,
-                retry_policy=RetryPolicy(maximum_interval=_ATTEMPTS.maximum_interval),
+                retry_policy=RetryPolicy(maximum_interval=_JOB_RETRY_POLICY.maximum_interval),
                 start_to_close_timeout=UNLIMITED,
                 heartbeat_timeout=timedelta(seconds=self._input.worker_timeout),
             )
@@ -109,33 +110,38 @@ class JobWorkflow:
     async def _run_on_a_worker(self) -> list[str]:
         """Run the job, and keep checking that its queue has workers.
 
-        A timeout could not tell that from a long queue.
+        A timeout could not tell a queue without workers from a long queue.
         """
         patience = self._input.queue_patience
         queue: str | None = None
         attempt: asyncio.Task[list[str]] | None = None
-        wait, was_unstaffed = patience, False
+        wait, had_no_workers = patience, False
         while not (attempt and attempt.done()):
-            staffed = await self._route(queue)
+            queue_with_workers = await self._route(queue)
             if attempt and attempt.done():
                 break
-            if staffed is None and was_unstaffed:
+            if queue_with_workers is None and had_no_workers:
                 raise job_error(Failure.of(UnavailableError(self._input.needs.no_worker())))
-            if was_unstaffed := staffed is None:
+            if had_no_workers := queue_with_workers is None:
                 wait = patience
-            elif staffed and staffed != queue:  # This is the first try, or only another queue has workers left.
+            # This is the first try, or only another queue has workers left.
+            elif queue_with_workers and queue_with_workers != queue:
                 if attempt:
                     attempt.cancel()
-                queue, attempt, wait = staffed, self._start_on(staffed), min(patience, _FIRST_WAIT_SECONDS)
+                queue, attempt, wait = (
+                    queue_with_workers,
+                    self._start_on(queue_with_workers),
+                    min(patience, _FIRST_WAIT_SECONDS),
+                )
             await (workflow.wait([attempt], timeout=wait) if attempt else workflow.sleep(wait))
-            wait = min(2 * wait, _LONGEST_WAIT * patience)
+            wait = min(2 * wait, _MAX_WAIT_FACTOR * patience)
         return attempt.result()
 
     async def _route(self, queue: str | None) -> str | None:
-        staffed: str | None = await workflow.execute_local_activity(
+        queue_with_workers: str | None = await workflow.execute_local_activity(
             ROUTE, args=[self._input.needs, queue], start_to_close_timeout=timedelta(seconds=60)
         )
-        return staffed
+        return queue_with_workers
 
     def _start_on(self, queue: str) -> asyncio.Task[list[str]]:
         return workflow.start_activity(
@@ -143,7 +149,7 @@ class JobWorkflow:
             task_queue=queue,
             start_to_close_timeout=UNLIMITED,
             heartbeat_timeout=timedelta(seconds=self._input.worker_timeout),
-            retry_policy=_ATTEMPTS,
+            retry_policy=_JOB_RETRY_POLICY,
         )
 
 
@@ -158,7 +164,7 @@ class PresenceWorkflow:
     async def run(self, own_queue: str, worker_timeout: float) -> None:
         timeout = timedelta(seconds=worker_timeout)
         await workflow.execute_activity(
-            STAY,
+            KEEP_ALIVE,
             task_queue=own_queue,
             schedule_to_start_timeout=timeout,
             start_to_close_timeout=UNLIMITED,

@@ -28,7 +28,7 @@ class Fallback:
 
 def main(settings: Settings, job: Job, folder: Path, crash: Failure | None, results: Connection) -> None:
     """Run a job. With `crash`, an earlier worker has crashed on it, and this one is to find the node at fault."""
-    # A process group of its own keeps Ctrl-C away. A new session would too, but its CPU share would ignore niceness.
+    # Its own process group shields the worker from Ctrl-C. With setsid, Linux would ignore its niceness.
     os.setpgid(0, 0)
     store = Store(settings.cache_dir, settings.index_dir)
     key = job.key

@@ -19,7 +19,7 @@ from trtcache_service.engines.model_reader import ModelReader
 from trtcache_service.jobs.interface import Runner
 
 
-class Intake:
+class RequestFiles:
     """The files of one request, with the summary of its model."""
 
     def __init__(

@@ -9,7 +9,7 @@ AnyRecord = TypeVar("AnyRecord", bound=JobRecord)
 
 
 @dataclass(frozen=True)
-class Ticket(Generic[AnyRecord]):
+class SubmitResult(Generic[AnyRecord]):
     """The record that a request got when it was submitted, with the warnings that concern only that request."""
 
     record: AnyRecord
