@@ -17,16 +17,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from trtcache.aliases import Alias, AliasKeys, Node, alias_name, member_name
 from trtcache.client.checks import checked_keys, hex_digest, ready_engine
-from trtcache.client.files import CHUNK_BYTES, OnProgress, StrPath, replacing
+from trtcache.client.files import CHUNK_BYTES, OnProgress, StrPath, copy_and_hash, replacing
 from trtcache.client.folders import resolve_all
 from trtcache.client.lifecycle import ValidationData, comparison_request, promote, promotion_request, rebuild_all
 from trtcache.client.submission import Submission, supplies_source
-from trtcache.errors import InvalidOptionsError, NotFoundError, TrtcacheError
+from trtcache.errors import InvalidOptionsError, NotFoundError, SignatureInvalidError, TrtcacheError
 from trtcache.lifecycle import AliasRebuild, AliasRebuildRequest, ComparisonRecord, Promotion
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, Record, Stats
 from trtcache.request import validate
-from trtcache.signatures.statements import Signed
+from trtcache.signatures.statements import ALARM, Signed
 from trtcache.store.index.listing import Filter
 from trtcache.store.names import is_key
 from trtcache.store.operations.references import ExpectedState
@@ -88,23 +88,31 @@ class LocalCache(EngineService):
     ) -> Record:
         record, file = ready_engine(engine, sha256, self.record)
         if verifier := self._verifier:
-            verifier.check_engine(self._bundle(self.signatures.of_engine, record.key), record.key, file.sha256, record)
+            key = hex_digest(engine) if isinstance(engine, str) else engine.key
+            verifier.check_engine(self._bundle(self.signatures.of_engine, key), key, file.sha256, record)
         with self.files.engine(record.key, file.sha256).file as source, replacing(path) as target:
-            shutil.copyfileobj(source, target, CHUNK_BYTES)
+            if not verifier:
+                shutil.copyfileobj(source, target, CHUNK_BYTES)
+            elif copy_and_hash(source, target) != file.sha256:  # The file can change after the store has checked it.
+                raise SignatureInvalidError(f"The file of the engine {key} differs from what was signed. {ALARM}")
         return record
 
     def resolve(self, alias: str, *, member: str | None = None, **node: Any) -> Record:
         wanted, name = validate(Node, node), alias_name(alias)
         check = self._verifier and self._verifier.alias_check(name, member and member_name(member), wanted)
         record, revision = self.aliases.resolve(name, wanted, member)
-        if check:
-            check(self._bundle(self.signatures.of_alias, name, revision), record)
-        return record
+        if not check:
+            return record
+        from trtcache.client.signatures import with_signed_parts
+
+        return with_signed_parts(record, check(self._bundle(self.signatures.of_alias, name, revision), record))
 
     def check_parts(self, record: Record, files: Mapping[str, Path]) -> None:
         if verifier := self._verifier:
+            from trtcache.client.signatures import require_signed_parts
+
             bundle = self._bundle(self.signatures.of_engine, record.key)
-            verifier.check_engine(bundle, record.key, None, record).require_files(files)
+            require_signed_parts(verifier.check_engine(bundle, record.key, None, record), record, files)
 
     def resolve_members(self, alias: str, **node: Any) -> dict[str, Record]:
         return resolve_all(lambda member: self.resolve(alias, member=member, **node))
@@ -128,16 +136,21 @@ class LocalCache(EngineService):
         progress: OnProgress | None = None,
     ) -> None:
         export: Archive | Export
+        signed_sha256 = None
         if format.strip().lower() == "oci":
             export = self.archives.of_engine(key) if is_key(key) else self.archives.of_alias(key)
         else:
             if self._verifier and self.record(key).parts:
                 raise InvalidOptionsError("No signature covers a partitioned model's export. Pull its parts instead.")
             if self._verifier:
-                self.check_signature(key, ready_engine(key, None, self.record)[1].sha256)
+                self.check_signature(key, signed_sha256 := ready_engine(key, None, self.record)[1].sha256)
             export = self.exports.open(hex_digest(key), format, name, batching=batching)
         with export, replacing(path) as target:
             target.writelines(export.chunks())
+            if signed_sha256:
+                from trtcache.client.signatures import require_signed_export
+
+                require_signed_export(target, format, name, signed_sha256)
 
     def import_engine(
         self,

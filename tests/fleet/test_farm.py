@@ -10,7 +10,8 @@ import pytest
 
 from tests.fleet.machines import QUEUE_PATIENCE, await_held, target
 from tests.service.build.partition.helpers import parsed
-from tests.support import models, plugins
+from tests.support import models, plugins, signing
+from tests.support.desk import Desk, Order
 from tests.support.machine import H100
 from tests.support.server import eventually, problem
 from tests.support.signing import key_pair
@@ -53,6 +54,24 @@ def test_a_worker_signs_the_engine_and_a_node_the_revision(farm, tmp_path):
     assert "warnings" not in farm.two.client.put("/aliases/signed", json={"keys": [key]}).json()
     with Client(str(farm.one.client.base_url), cache_dir=tmp_path, verify_key=key_pair().public) as node:
         assert node.fetch(node.resolve("signed"), tmp_path / "engine").key == key
+
+
+def test_a_plan_and_an_archive_come_in_through_one_node_and_are_pulled_from_another(farm, tmp_path):
+    (plan := tmp_path / "plan").write_bytes(signing.plan())
+    with Desk(tmp_path / "origin", signing_key=key_pair().private) as origin:
+        origin.service.aliases.set("carried", [key := origin.build(Order()).key])
+        (archive := tmp_path / "in.tar").write_bytes(signing.archive_of(origin, "carried"))
+        expected = {"carried": origin.engine(key), "imported": plan.read_bytes()}
+    with Client(str(farm.one.client.base_url), cache_dir=tmp_path / "admin") as admin:
+        admin.set_alias("imported", admin.import_engine(plan, signing.RTX_TARGET).key)
+        admin.sign("imported")
+        assert admin.import_archive(archive).changed
+    with Client(str(farm.two.client.base_url), cache_dir=tmp_path / "node", verify_key=key_pair().public) as node:
+        for alias, engine in expected.items():
+            node.pull(alias, tmp_path / alias)
+            assert (tmp_path / alias).read_bytes() == engine
+            node.export(alias, archive, "oci")
+            assert not node.import_archive(archive).changed
 
 
 def test_an_alias_is_rebuilt_for_another_gpu_and_promoted_on_the_workers(farm, tmp_path):

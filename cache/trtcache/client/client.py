@@ -22,7 +22,13 @@ from trtcache.client.files import OnProgress, StrPath, existing_file, replacing
 from trtcache.client.folders import resolve_all, write_resolved
 from trtcache.client.jobs import AnyRecord, post_submission, post_with_files, wait_for_job
 from trtcache.client.lifecycle import ValidationData, comparison_request, promote, promotion_request, rebuild_all
-from trtcache.client.signatures import SeenRevisions, Verifier
+from trtcache.client.signatures import (
+    SeenRevisions,
+    Verifier,
+    require_signed_export,
+    require_signed_parts,
+    with_signed_parts,
+)
 from trtcache.client.submission import Submission, supplies_source
 from trtcache.client.transfers import Download, check_export, download_from_start
 from trtcache.client.transport import RetryPolicy, ServiceDownError, Transport
@@ -209,9 +215,8 @@ class Client:
 
         def send(policy: RetryPolicy) -> Record:
             response = self._transport.call("GET", path, policy, params=query)
-            record = self._transport.parse(Record, response)
-            signed.check_alias(check, request, path, response.headers.get("etag", ""), record, policy)
-            return record
+            record, etag = self._transport.parse(Record, response), response.headers.get("etag", "")
+            return with_signed_parts(record, signed.check_alias(check, request, path, etag, record, policy))
 
         if isinstance(record := self._with_offline_fallback(request, send), _OfflineRecord):
             signed.check_saved_alias(check, request, alias_name(alias), record)
@@ -308,7 +313,8 @@ class Client:
         """Write a tar with the engine as a Triton model (`triton`) or an ONNX Runtime EPContext model (`ort`).
 
         `name` is the model's name in the tar. `batching` tells Triton that the first axis is the batch. The format
-        `oci` gives an archive for `import_archive`, and `key` may then be an alias.
+        `oci` gives an archive for `import_archive`, and `key` may then be an alias. The signatures in an archive are
+        checked when it is imported, and not here.
         """
         if format.strip().lower() == "oci":
             from trtcache.client.imports import check_archive
@@ -328,8 +334,11 @@ class Client:
                 )
             keys = [part.key for part in record.parts or [] if part.key] or [key]
             engines = [ready_engine(it if record.parts else record, None, self.record)[1] for it in keys]
-            check_export(file, *engines)
-            self.check_signature(key, engines[0].sha256)
+            if self._signed:
+                self._signed.check_engine(hex_digest(key), engines[0].sha256, record, self._policy)
+                require_signed_export(file, format, name, engines[0].sha256)
+            else:
+                check_export(file, *engines)
 
     # Importing
 
@@ -389,7 +398,7 @@ class Client:
     def check_parts(self, record: Record, files: Mapping[str, Path]) -> None:
         """With `verify_key`, raise SignatureInvalidError unless a partitioned model and its ONNX files are signed."""
         if self._signed:
-            self._signed.check_engine(record.key, None, record, self._policy).require_files(files)
+            require_signed_parts(self._signed.check_engine(record.key, None, record, self._policy), record, files)
 
     def forget_revision(self, alias: str) -> None:
         """Accept any signed revision of an alias again, after the server was restored or set up anew."""
@@ -662,10 +671,8 @@ class Client:
             if self._copies.has(file):
                 record = self._revalidate(record, file.sha256)
         if self._signed:
-            key, is_offline = (
-                hex_digest(engine) if isinstance(engine, str) else engine.key,
-                isinstance(record, _OfflineRecord),
-            )
+            key = hex_digest(engine) if isinstance(engine, str) else engine.key
+            is_offline = isinstance(record, _OfflineRecord)
             self._signed.check_engine(key, file.sha256, record, self._policy, is_offline=is_offline)
         return record, file
 

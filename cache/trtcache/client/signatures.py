@@ -2,13 +2,16 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+import tarfile
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from filelock import FileLock
+from pydantic import Field
 
-from trtcache.aliases import WHOLE, AliasedEngine, Node, choose_engine
+from trtcache.aliases import WHOLE, AliasedEngine, AliasedPart, Node, choose_engine
 from trtcache.client.files import replacing
 from trtcache.errors import SignatureInvalidError, TargetUnavailableError
 from trtcache.record import Record
@@ -26,10 +29,16 @@ class _Seen(ChecksummedModel):
     revision: int
 
 
+class _AliasedModel(Record):
+    """The record of a partitioned model, with the digests that its alias's revision was signed for."""
+
+    signed_parts: list[AliasedPart] = Field(exclude=True)
+
+
 class SeenRevisions:
     """The highest verified revision of each alias of one server.
 
-    It is kept apart from the evictable copies.
+    These numbers are kept outside the folder `copies`, so that they outlast the copies of the engines.
     """
 
     def __init__(self, cache_dir: Path, origin: str) -> None:
@@ -86,7 +95,8 @@ class Verifier:
     def alias_check(self, name: str, member: str | None, node: Node) -> Callable[[bytes | None, Record], AliasedEngine]:
         """Return the check for the answer to a request that is about to be sent.
 
-        The highest revision is read now, so that a newer one that another process sees meanwhile is no false alarm.
+        The highest revision is read before the request. Otherwise another process could verify a newer revision
+        meanwhile, and make an honest answer look like a replay.
         """
         highest, subject = self._seen.highest(name), f"the alias {name}"
 
@@ -104,6 +114,41 @@ class Verifier:
             return _signed_engine(claims, member or WHOLE, node, record)
 
         return check
+
+
+def with_signed_parts(record: Record, signed: AliasedEngine) -> Record:
+    """A record has no digests of ONNX parts, so the revision's digests travel with it to `require_signed_parts`."""
+    return _AliasedModel(**dict(record), signed_parts=signed.parts) if signed.parts else record
+
+
+def require_signed_parts(claims: EngineClaims, record: Record, files: Mapping[str, Path]) -> None:
+    """Refuse unless the files, by their stored names, are all the ONNX parts that were signed."""
+    claims.require_files(files)
+    for part in record.signed_parts if isinstance(record, _AliasedModel) else ():
+        name = f"part-{part.index}.onnx"
+        found = claims.files.get(name), claims.files.get(f"{name}.data")
+        if part.key is None and found != (part.sha256, part.data_sha256):
+            raise SignatureInvalidError(
+                f"The alias was signed for other bytes in {name} of the model {record.key}. {BUILT_AGAIN}"
+            )
+
+
+def require_signed_export(file: BinaryIO, format: str, name: str | None, sha256: str) -> None:
+    """Refuse an export unless it has the signed engine where the runtime looks for it, and no file that exports lack.
+
+    A second plan, or a second file under the engine's name, could otherwise be loaded in place of the signed engine.
+    """
+    name, is_triton = "model" if name is None else name, format.strip().lower() == "triton"
+    descriptions = {f"{name}/config.pbtxt"} if is_triton else {f"{name}_ctx.onnx", f"{name}_ctx.txt"}
+    file.seek(0)
+    with suppress(tarfile.TarError, ValueError), tarfile.open(fileobj=file, mode="r:") as tar:
+        *others, engine = members = [it for it in tar if not it.isdir()]
+        is_in_place = engine.name == f"{name}/1/model.plan" if is_triton else engine.name.endswith(".engine")
+        if is_in_place and all(it.isfile() for it in members) and {it.name for it in others} <= descriptions:
+            content: Any = tar.extractfile(engine)
+            if hashlib.file_digest(content, "sha256").hexdigest() == sha256:
+                return
+    raise SignatureInvalidError(f"The export has an engine that was not signed, or an unexpected file. {ALARM}")
 
 
 def _signed_engine(claims: AliasClaims, member: str, node: Node, record: Record) -> AliasedEngine:

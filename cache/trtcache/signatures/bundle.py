@@ -35,7 +35,7 @@ def _signed_bytes(payload: bytes) -> bytes:
 class Bundle:
     payload: bytes
     signature: bytes
-    key_id: str  # The signature does not cover this, so it only tells which key to try first.
+    key_id: str  # The id is not signed, so it only tells which key to try first.
 
     @classmethod
     def signed(cls, payload: bytes, sign: Callable[[bytes], bytes], public_pem: bytes) -> Self:

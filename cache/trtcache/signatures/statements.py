@@ -28,7 +28,7 @@ BUILT_AGAIN = "If an engine was built again, set the alias again. Otherwise the 
 class Claims(BaseModel):
     """The `externalParameters` of a statement."""
 
-    BUILD_TYPE: ClassVar[str]  # It keeps a statement about one kind of thing from passing for another.
+    BUILD_TYPE: ClassVar[str]  # This stops a statement about an engine from passing for one about an alias.
 
     @classmethod
     def read(cls, bundle: Bundle, subject: str) -> Self:
@@ -117,6 +117,9 @@ class EngineClaims(Claims):
 
     def require_files(self, files: Mapping[str, Path]) -> None:
         """Refuse unless these files of a partitioned model, by their stored names, have the signed bytes."""
+        onnx = [f"part-{part.index}.onnx{end}" for part in self.parts if part.key is None for end in ("", ".data")]
+        if lacking := [name for name in onnx if name in self.files and name not in files]:
+            raise SignatureInvalidError(f"The model {self.key} came without its signed file {lacking[0]}. {ALARM}")
         for name, path in files.items():
             if FileDigest.of_file(path).sha256 != self.files.get(name):
                 raise SignatureInvalidError(f"{name} of the model {self.key} differs from what was signed. {ALARM}")
@@ -130,13 +133,13 @@ class EngineClaims(Claims):
                 raise SignatureInvalidError(f"The engine {self.key} differs in `{name}` from what was signed. {ALARM}")
 
 
-def _deciding(engine: AliasedEngine) -> AliasedEngine:
-    """Keep what names the bytes and says where they load. A name for listings can change after the signing."""
+def _signed_fields(engine: AliasedEngine) -> AliasedEngine:
+    """Keep only the fields that identify the engine and its target. Its display name can change after signing."""
     names = ("key", "sha256", "parts", "target", "version_compatible", "min_compute_capability", "embeds_plugins")
     return AliasedEngine(**{name: getattr(engine, name) for name in names})
 
 
-_SignedEngine = Annotated[AliasedEngine, AfterValidator(_deciding)]
+_SignedEngine = Annotated[AliasedEngine, AfterValidator(_signed_fields)]
 
 
 class AliasClaims(Claims):

@@ -11,12 +11,18 @@ import psutil
 import pytest
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
+from tests.service.lifecycle.test_releasing import in_parts
 from tests.support import models, signing
 from tests.support.server import Server, eventually, problem, run
 from tests.support.signing import RTX_TARGET, key_pair, trusting
 from trtcache import Client
+from trtcache.client.folders import write_resolved
 from trtcache.client.transport import ServiceDownError, Transport
 from trtcache.errors import ForbiddenError, NotFoundError, SignatureInvalidError
+from trtcache.signatures.statements import EngineClaims, PartClaims
+from trtcache.support.checksums import FileDigest
+from trtcache_service.local_cache import LocalCache
+from trtcache_service.settings import Settings
 from trtcache_service.sync.lock import LockedEngine, lock_text
 from trtcache_service.tokens import create_token
 
@@ -247,3 +253,89 @@ def test_a_build_process_has_neither_the_key_nor_its_path(signer):
             has_own_key |= text not in texts and record["key"].encode() in text
         assert has_own_key  # This shows that the memory was read.
     assert "attestation" in signer.get(record, params={"wait": 100}).json()["links"]
+
+
+@pytest.mark.parametrize(
+    ("form", "honest", "extra"),
+    [
+        ("triton", ["m/config.pbtxt", "m/1/model.plan"], "m/2/model.plan"),
+        ("triton", ["m/config.pbtxt", "m/1/model.plan"], "./m/1/model.plan"),
+        ("ort", ["m_ctx.onnx", "m_ctx.txt", "a.engine"], "./a.engine"),
+    ],
+)
+def test_an_export_cannot_bring_a_second_engine(site, monkeypatch, form, honest, extra):
+    engine = (site.folder / "plan").read_bytes()
+    files = dict.fromkeys(honest[:-1], b"") | {honest[-1]: engine}
+
+    def export(sent):
+        monkeypatch.setattr("trtcache.client.client.download_from_start", lambda *it: it[4].write(signing.tar_of(sent)))
+        with site.node() as node:
+            node.export(site.key, site.output, form, name="m")
+
+    for changed in ({extra: b"other"} | files, files | {honest[-1]: b"other"}, files | {"decoy": engine}, {}):
+        with pytest.raises(SignatureInvalidError, match="not signed"):
+            export(changed)
+        assert not site.output.exists()
+    export(files)
+    assert signing.files_in(site.output.read_bytes()) == files
+
+
+def test_a_local_pull_hashes_the_bytes_that_it_writes(site, monkeypatch):
+    with LocalCache(Settings.from_flags(cache_dir=site.cache, verify_key=key_pair().public)) as cache:
+        open_engine = cache.files.engine
+
+        def open_and_overwrite(*arguments):
+            opened = open_engine(*arguments)
+            (path := next(signing.entry_folder(site.cache, site.key).glob("*.engine"))).chmod(0o644)
+            path.write_bytes(signing.plan())
+            return opened
+
+        monkeypatch.setattr(cache.files, "engine", open_and_overwrite)
+        with pytest.raises(SignatureInvalidError, match="differs from what was signed"):
+            cache.fetch(site.key, site.output)
+    assert not site.output.exists()
+
+
+def test_a_model_without_its_signed_weights_is_refused(site):
+    (model := site.folder / "part").write_bytes(b"model")
+    claims = EngineClaims.of(site.admin.record(site.key))
+    claims.parts = [PartClaims(index=0, kind="onnx", key=None, inputs=[], outputs=[])]
+    claims.files = {"part-0.onnx": FileDigest.of_file(model).sha256, "part-0.onnx.data": "0" * 64}
+    with pytest.raises(SignatureInvalidError, match=r"without its signed file part-0\.onnx\.data"):
+        claims.require_files({"part-0.onnx": model})
+
+
+def test_onnx_parts_must_have_the_bytes_of_the_revision(site):
+    (model := site.folder / "parts.onnx").write_bytes(models.as_bytes(in_parts()))
+    profiles = [{"x": {"min": [1, 32], "max": [8, 32]}}]
+    key = site.admin.build(model, {"partition": True, "profiles": profiles}).key
+    site.admin.set_alias(site.name, [key])
+    folder, manifest = signing.entry_folder(site.cache, key), signing.read_manifest(site.cache, key)
+    (folder / "part-1.onnx").write_bytes(other := (folder / "part-3.onnx").read_bytes())
+    files = manifest.files | {"part-1.onnx": FileDigest.of_bytes(other)}
+    signing.change_manifest(site.cache, key, files=files, attestation=None)
+    site.admin.sign(key)  # The model is now as if it had been built again, with other bytes.
+    settings = Settings.from_flags(cache_dir=site.cache, verify_key=key_pair().public)
+    with site.node() as node, LocalCache(settings) as local:
+        for source in (node, local):
+            with pytest.raises(SignatureInvalidError, match="set the alias again"):
+                write_resolved(source, source.resolve_members(site.name), site.output, None)
+            assert not site.output.exists()
+        site.admin.set_alias(site.name, [key])
+        assert "signed_parts" not in node.pull(site.name, site.output)[""].model_dump()
+    assert (site.output / "part-1.onnx").read_bytes() == other
+
+
+def test_an_archive_takes_no_flag_that_chooses_an_engine(site):
+    refused = site.command("export", site.name, "--format", "oci", "--member", "encoder")
+    assert (refused.returncode > 0, "holds all the engines" in refused.stderr) == (True, True)
+
+
+def test_a_real_export_passes_from_a_server_and_from_a_local_cache(site):
+    record = site.server.build(models.dense())
+    settings = Settings.from_flags(cache_dir=site.cache, verify_key=key_pair().public)
+    with site.node() as node, LocalCache(settings) as local:
+        for source in (node, local):
+            source.export(record["key"], site.output, "ort")
+            *_, engine = signing.files_in(site.output.read_bytes()).values()
+            assert FileDigest.of_bytes(engine).sha256 == record["engine"]["sha256"]

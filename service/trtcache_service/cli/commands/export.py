@@ -38,6 +38,11 @@ def export(
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache, progress_display() as show:
         output = output or Path(f"{Path(name).name}-{format}.tar")
         is_archive = format == "oci"  # It is imported as one file, so it is never unpacked.
+        if is_archive and any(vars(alias).values()):
+            raise InvalidOptionsError(
+                "An archive holds all the engines of an alias, as one signature covers them. Leave out the flags that "
+                "choose an engine, or give that engine's key."
+            )
         is_tar = is_archive or (not output.is_dir() and (output.exists() or output.suffix.lower() == ".tar"))
         check_output(output, [], may_be_folder=not is_archive)
         key = key_or_alias(cache, key) if is_archive else alias.key_of(cache, key)

@@ -64,15 +64,15 @@ class ArchiveImporter:
                 self._end_job(entry.manifest.key)
         if alias:
             changed |= self._add_revision(alias)
-            with suppress(OSError, UnavailableError):  # The alias stands.
+            with suppress(OSError, UnavailableError):  # The import has succeeded, even if no source can be kept.
                 for key in alias.revision.keys:
                     self._store.sources.secure(key)
         return self._answer(entries, new, alias, changed or bool(new), warnings)
 
     def _check_manifest(self, entry: ArchivedEntry) -> None:
-        """Describe the entry on trial, because a manifest that cannot be described would break every listing."""
+        """Try to make the entry's record now, because a stored manifest that has none would break every listing."""
         manifest, spec = entry.manifest, entry.manifest.spec
-        # A bucket goes by `pruned` to tell whether it has the source, and an archive brings none.
+        # An archive brings no source files. A bucket assumes that it has them unless `pruned` is set.
         source = manifest.source and manifest.source.model_copy(update={"pruned": self._store.has_bucket})
         entry.manifest = manifest = manifest.model_copy(update={"miss": None, "source": source})
         try:

@@ -37,7 +37,7 @@ class PlanFiles:
     name: str
     info: Path | None = None
     calibration_table: Path | None = None
-    # An upload has been hashed, and has its room. So it can be moved into the store, and need not be copied.
+    # This is the digest of an uploaded plan. Its disk space is reserved already, so it is moved and not copied.
     upload: FileDigest | None = None
 
 

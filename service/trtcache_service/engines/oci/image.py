@@ -58,4 +58,6 @@ def missing_engine(revision: Revision, manifests: Mapping[str, EngineManifest]) 
             place = (part.key, engine_name(part.key)) if part.key else (engine.key, part_name(part.index, "onnx"))
             if digest(*place) != part.sha256:
                 return place[0]
+            if not part.key and digest(engine.key, part_name(part.index, "onnx.data")) != part.data_sha256:
+                return engine.key
     return None

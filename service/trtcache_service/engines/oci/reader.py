@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from trtcache.aliases import Revision, alias_name
 from trtcache.errors import InvalidImportError, InvalidOptionsError, TooLargeError
 from trtcache.store.manifests import EngineManifest
-from trtcache.store.names import MANIFEST, engine_name, is_key
+from trtcache.store.names import MANIFEST, engine_name, is_key, part_name
 from trtcache.support.checksums import DamagedError, FileDigest, UnknownFormatError
 from trtcache.support.hashing_writer import HashingWriter
 from trtcache_service.engines.aliases import checked_message, keys_by_member, keys_in
@@ -28,6 +28,7 @@ from trtcache_service.engines.oci import image
 
 _CHUNK_BYTES = 1 << 20
 _MAX_MEMBERS = 10_000
+_MAX_HEADER_BYTES = 8 << 10  # `tarfile` keeps the header of every member in memory.
 _MAX_SIDE_FILE_BYTES = 64 << 20  # This holds a calibration table or all the labels of an engine.
 _MAX_PADDING_BYTES = 1 << 20
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
@@ -35,7 +36,7 @@ _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 @dataclass
 class ArchivedEntry:
-    folder: Path  # It has the files that the manifest lists.
+    folder: Path  # The folder has the files that the manifest lists.
     manifest: EngineManifest
     labels: dict[str, str] = field(default_factory=dict)
     table: bytes | None = None
@@ -59,7 +60,7 @@ class _Image(BaseModel):
 
 
 class _Stream:
-    """A file for `tarfile`, which otherwise reads into memory as much as a member's header tells it to."""
+    """Wraps a file to limit each read, because `tarfile` reads into memory as much as a header tells it to."""
 
     def __init__(self, file: IO[bytes] | gzip.GzipFile, *, is_seekable: bool = False, digest: Any = None) -> None:
         self._file = file
@@ -169,7 +170,11 @@ class _Layout:
 
 
 def _members(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    end = 0
     for count, member in enumerate(tar):
+        if member.offset_data - end > _MAX_HEADER_BYTES:
+            raise damaged(f"the header of a member is over {_MAX_HEADER_BYTES:,} bytes, the limit")
+        end = tar.offset
         if count >= _MAX_MEMBERS:
             raise TooLargeError(f"A tar in the archive has over {_MAX_MEMBERS:,} members, the limit. Export it again.")
         is_inside = not member.name.startswith("/") and ".." not in member.name.split("/")
@@ -268,6 +273,9 @@ def _check_files(manifest: EngineManifest) -> None:
     for name, digest in manifest.files.items():
         if not image.is_entry_file(key, name) or digest.size < 0:
             raise damaged(f"the manifest of {key} lists {name!r:.200}, which no entry has")
+    for part in (stored.part for stored in manifest.parts):
+        if part.key is None and part_name(part.index, "onnx") not in manifest.files:
+            raise damaged(f"the manifest of {key} does not list the file of its part {part.index}")
     if manifest.files.get(engine_name(key)) != manifest.engine or bool(manifest.engine) == bool(manifest.parts):
         raise damaged(f"the manifest of {key} does not list its engine")
 

@@ -1,4 +1,4 @@
-"""Writing an archive while it is read. Equal content gives equal bytes, so a registry stores each layer once."""
+"""Streaming an archive. Equal content gives equal bytes, so a registry stores each layer once."""
 
 import hashlib
 import os
@@ -26,7 +26,7 @@ _Content = list[bytes | OpenFile]  # These are the pieces of one file, in order.
 
 
 class Archive:
-    """It holds its engines open, so eviction cannot take them. The caller closes it."""
+    """An archive to send. Its engine files stay open, so eviction cannot break it. The caller closes it."""
 
     def __init__(self, name: str, content: _Content, files: ExitStack) -> None:
         self.name = name
@@ -128,7 +128,7 @@ class ArchiveWriter:
             files[image.TABLE] = [table.text]
         if labels := store.entries.labels(key):
             files[image.LABELS] = [canonical_json(labels)]
-        # What the manifest says about the state of this cache is not true of the next one.
+        # Whether the source is pruned or wanted is true only of this cache. The attestation has a file of its own.
         changes = {
             "spec": manifest.spec.model_copy(update={"number_types": store.entries.number_types(manifest)}),
             "source": manifest.source and manifest.source.model_copy(update={"pruned": False, "wanted": False}),
@@ -142,9 +142,8 @@ class ArchiveWriter:
 
 def _tag(name: str, revision: Revision | None) -> str:
     """Tools refuse a name with two separators in a row, which an alias may have."""
-    return "-".join(re.findall(r"[a-z0-9]+", f"{name} {f'r{revision.revision}' if revision else ''}"))[-128:].lstrip(
-        "-"
-    )
+    words = re.findall(r"[a-z0-9]+", name) + ([f"r{revision.revision}"] if revision else [])
+    return "-".join(words)[-128:].lstrip("-")
 
 
 def _tar(files: Mapping[str, _Content], mtime: int) -> _Content:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # Only a process that has a key loads `cryptography`.
 
 
 class Signer:
-    """It trusts its own key and those in VERIFY_KEY. Either may be absent."""
+    """Signs with SIGNING_KEY, and trusts that key and the keys in VERIFY_KEY. Either setting may be absent."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
@@ -76,7 +76,7 @@ class Signer:
         for part in manifest.part_keys:
             yield from self.vouch_for_entry(part)
         if old := self._trusted_bundle(manifest.attestation):
-            # Bytes that differ from a trusted signature are no unsigned bytes, but a sign of tampering.
+            # An entry that differs from its trusted signature has been tampered with, so it is never signed anew.
             EngineClaims.read(old, subject).require_same(claims_of(manifest))
         if is_new := not self.has_signed(manifest.attestation):
             bundle = signing_key.sign(old.payload) if old else self.attest_entry(manifest, is_vouched=True)

@@ -210,3 +210,23 @@ def test_an_archive_is_refused_before_it_expands_past_a_limit(origin, folder):
     with Desk(folder / "site") as site:
         long_name = repacked(data, layer=lambda files: files.update({"x" * 5_000_000: b""}), compress=True)
         assert_refused(site, long_name, InvalidImportError, "far too long")
+
+
+def test_long_headers_cannot_fill_the_memory(origin, site):
+    (folder := tarfile.TarInfo("x" * 100_000)).type = tarfile.DIRTYPE
+    data = repacked(archive_of(origin, "a"), layer=lambda files: files.update(folder=folder), compress=True)
+    assert_refused(site, data, InvalidImportError, "header of a member")
+
+
+def test_a_model_that_lacks_an_onnx_part_is_refused(origin, site):
+    whole, _ = partition(origin, Order(), Order())
+    origin.work()
+    with origin.service.archives.of_engine(whole) as archive:
+        data = b"".join(archive.chunks())
+
+    def add_part(manifest, _):
+        for stored in manifest.parts[:1]:
+            part = stored.part.model_copy(update={"index": 9, "kind": "onnx", "key": None})
+            manifest.parts.append(stored.model_copy(update={"part": part, "request": None}))
+
+    assert_refused(site, repacked(data, layer=with_manifest(add_part)), InvalidImportError, "its part 9")
