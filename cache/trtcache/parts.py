@@ -1,11 +1,15 @@
 """The public types that describe a model which TensorRT supports only in part."""
 
+import re
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from trtcache.graph.summary import Dim
 from trtcache.options import Profile
+
+PARTITION_BENEFIT = "to build engines of the rest and leave this to ONNX Runtime"  # It ends the advice to partition.
+_PARTITION_ADVICE = re.compile(rf"(Set|Or set) (`partition`[^.]*) {PARTITION_BENEFIT}\.")
 
 
 class Tensor(BaseModel):
@@ -61,3 +65,15 @@ class Part(Group):
     def engine_sha256(self) -> str | None:
         """The SHA-256 of a built engine part, which its link names."""
         return self.links.get("blob", "").partition("?sha256=")[2] or None
+
+
+def part_error_detail(index: int, detail: str) -> str:
+    """Reword the error of a part's own build for the whole model, whose request has set `partition` already."""
+
+    def advice(match: re.Match[str]) -> str:
+        return (
+            f"{'Download' if match[1] == 'Set' else 'Or download'} part {index} as ONNX, build it as a model of its "
+            f"own with the part's profiles, and set {match[2]} {PARTITION_BENEFIT}."
+        )
+
+    return f"Part {index}: {_PARTITION_ADVICE.sub(advice, detail)}"

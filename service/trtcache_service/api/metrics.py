@@ -16,7 +16,7 @@ _COUNTERS = {
     "hits": ("hits", "Requests for an engine that was built already."),
     "misses": ("misses", "Requests that started a build or joined one."),
     "builds": ("builds", "Builds really started."),
-    "other_jobs": ("other_jobs", "Workers started for a table, an analysis or a saved model alone."),
+    "other_jobs": ("other_jobs", "Workers started only for a table, an analysis, a comparison or a saved model."),
     "build_seconds": ("build_seconds", "The time of the builds that were published."),
     "seconds_saved": ("build_seconds_saved", "For each hit, the time that its engine took to build."),
     "evictions": ("evictions", "Entries evicted."),

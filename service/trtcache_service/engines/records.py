@@ -8,6 +8,7 @@ from trtcache.errors import UnavailableError
 from trtcache.explain import Miss
 from trtcache.keys.specs import BuildSpec
 from trtcache.links import engine_link
+from trtcache.parts import part_error_detail
 from trtcache.precisions import engine_precision, min_compute_capability
 from trtcache.record import EngineFile, PartOf, Record, Source, Status
 from trtcache.store.index.listing import model_name
@@ -74,7 +75,7 @@ def _with_parts(store: Store, manifest: EngineManifest, whole: Record) -> Record
     changes = {
         "parts": parts,
         "status": "absent" if least is None else "building" if least.is_active else least.status,
-        "error": error and error.model_copy(update={"detail": f"Part {index}: {error.detail}"}),
+        "error": error and error.model_copy(update={"detail": part_error_detail(index, error.detail)}),
         "progress": least and least.progress,
         "build_seconds": round(manifest.build_seconds + sum(it.build_seconds or 0 for it in found.values()), 3),
         "warnings": whole.warnings + [f"Part {index}: {text}" for index, it in found.items() for text in it.warnings],

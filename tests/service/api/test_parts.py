@@ -4,6 +4,7 @@ import onnx
 from tests.service.build.partition.helpers import floats, parsed, run
 from tests.support import models
 from tests.support.server import problem
+from trtcache.parts import part_error_detail
 
 _PARTITION = {"partition": True, "profiles": [{"x": {"min": [1, 32], "max": [8, 32]}}]}
 
@@ -66,6 +67,20 @@ def test_int8_parts_are_calibrated_on_what_reaches_them(server):
 def test_a_part_that_fails_fails_the_whole(server):
     response = server.post(_with_det(), _PARTITION | {"target": {"compute_capability": "7.5"}})
     assert problem(response, 422, "build_failed").startswith("Part ")
+
+
+def test_a_node_that_fails_only_in_a_later_profile_stays_onnx(server):
+    model = parsed("""(float[1,n] x) => (float[1,n] y) {
+        a = Abs(x)  b = Sqrt(a)  c = Tanh(b)  k = Shape<start=1>(x)  y, i = TopK(c, k) }""")
+    options = {"profiles": [{"x": [1, 10]}, {"x": [1, 4000]}]}
+    detail = problem(server.post(model, options), 422, "unsupported_operator")
+    assert "Set `partition` to" in detail
+    # If this model were a part, its whole model would have set the option already.
+    as_part = part_error_detail(2, detail)
+    assert (as_part.count("`partition`"), "Download part 2 as ONNX" in as_part) == (1, True)
+    assert "Set `partition`" not in as_part
+    engine, rest = server.build(model, options | {"partition": True})["parts"]
+    assert (engine["kind"], [it["node"] for it in rest["reasons"]]) == ("engine", ["Y"])
 
 
 def test_a_wholly_supported_model_is_one_engine(server):

@@ -53,7 +53,7 @@ class RangeCheck:
         declared = {value: Fact(facts[value].dtype) for value in cut.outputs} | {it: facts[it] for it in cut.inputs}
         proto = self._cutter.proto(cut, declared)
         profiles = self._ranges.profiles(cut.inputs, trials.parse(proto).shape_inputs) or []
-        if all(it.min == it.max for profile in profiles for it in profile.values()):
+        if len(profiles) < 2 and all(it.min == it.max for profile in profiles for it in profile.values()):
             return False
         # Classic TensorRT spends its time on timing tactics, which it does not do at level 0.
         builder = BuilderOptions(optimization_level=0) if BACKENDS[target.backend].times_tactics else BuilderOptions()

@@ -11,7 +11,6 @@ from trtcache_calibration.graph.facts import SIZE_TYPES, Fact, Facts
 from trtcache_calibration.graph.inference import Axis, Inference
 
 # A point gives each input a shape, or its values if it is a shape tensor. A data-dependent axis gets one size.
-# A point gives each input a shape, or its values if it is a shape tensor. A data-dependent axis gets one size.
 _Point = dict[ir.Value | Axis, list[int]]
 _Numbers = tuple[int, ...]
 _Bounds = tuple[_Numbers, _Numbers, _Numbers]

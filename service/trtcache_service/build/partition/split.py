@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trtcache.errors import UnsupportedOperatorError
 from trtcache.options import DEFAULT_MIN_NODES, Profile
-from trtcache.parts import Analysis, NodeFault, Part
+from trtcache.parts import PARTITION_BENEFIT, Analysis, NodeFault, Part
 from trtcache_calibration.graph.facts import Type
 from trtcache_calibration.graph.operators import LOWERABLE, MOVERS, operator
 from trtcache_service.build.model.saved_model import save_proto
@@ -44,11 +44,14 @@ def split(
     if support.parses_whole and not support.options.has_failed:
         return []
     analysis = analysis_of(support)
-    if analysis.supported:
+    # The analysis tries only the first profile, so a build may have failed because of a later profile.
+    if analysis.supported and not (support.options.has_failed and len(profiles) > 1):
         return []
     facts, ranges = support.facts, _ranges(support, profiles)
     planner = Planner(support, min_nodes, ranges, try_ranges=True)
     stages = planner.plan()
+    if analysis.supported and not (planner.stranded or support.unsupported):
+        return []
     too_few = f"its group has fewer than {min_nodes} nodes (partition_min_nodes)"
     parts = [
         Part(
@@ -82,7 +85,7 @@ def partition_remedy(support: SupportChecker, profiles: Sequence[Profile]) -> st
             if support.options.precision and not any(_can_be_cast(support, stage) for stage in engines):
                 changes.append("precision fp32")
             others = f", with {' and '.join(changes)}," if changes else ""
-            return f"`partition`{others} to build engines of the rest and leave this to ONNX Runtime"
+            return f"`partition`{others} {PARTITION_BENEFIT}"
     return None
 
 

@@ -1,6 +1,11 @@
-"""`trtcache ls`, `stats`, `cancel`, `rm`, `pin`, `unpin`, `verify` and `prune`. They work beside a running server."""
+"""`trtcache ls`, `stats`, `cancel`, `rm`, `pin`, `unpin`, `verify`, `prune` and `move-in`.
+
+All but `move-in` work beside a running server.
+"""
 
 import json
+from collections import Counter
+from dataclasses import asdict
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -9,7 +14,7 @@ from typer import Argument, Exit, Option
 from trtcache.capabilities import DEFAULT_CAPABILITIES
 from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import ExitStatus, print_table, printable, reported_failures, say
-from trtcache.errors import NotFoundError, listed
+from trtcache.errors import InvalidOptionsError, NotFoundError, listed
 from trtcache.precisions import EnginePrecision
 from trtcache.support.text import format_size
 from trtcache_service.cli.connection import CacheLocation, expand_key
@@ -195,3 +200,31 @@ def prune(
         rows = [[it.kind, it.name, format_size(it.size), it.reason] for it in done.removed]
         print_table(["KIND", "NAME", "SIZE", "REASON"], rows)
     say(f"{'Would free' if dry_run else 'Freed'} {format_size(done.bytes)}")
+
+
+def move_in(
+    bucket: common.Bucket = None,
+    as_json: common.AsJson = False,
+    cache_dir: common.CacheDir = None,
+    index_dir: common.IndexDir = None,
+) -> None:
+    """Move a cache directory's contents into a bucket. Stop the directory's servers first.
+
+    The directory then serves as the bucket's local cache. The exit status is 1 if anything was left out.
+    """
+    from trtcache.store.store import move_into_bucket
+    from trtcache_service.settings import Settings
+
+    with reported_failures(as_json=as_json):
+        settings = Settings.from_flags(cache_dir=cache_dir, index_dir=index_dir, bucket=bucket)
+        if settings.bucket is None:
+            raise InvalidOptionsError("No bucket is named. Give --bucket s3://NAME/PREFIX, or set TRTCACHE_BUCKET.")
+        results = list(move_into_bucket(settings.cache_dir, settings.index_dir, settings.bucket))
+    moved, left_out = Counter(it.kind for it in results if not it.fault), [it for it in results if it.fault]
+    if as_json:
+        print(json.dumps({"moved": moved, "left_out": list(map(asdict, left_out))}, indent=2))
+    for it in [] if as_json else left_out:
+        print(printable(f"{it.kind}/{it.name}: {it.fault}"))
+    counts = ", ".join(f"{kind} {count:,}" for kind, count in moved.items()) or "nothing"
+    say(f"Moved {counts}; {len(left_out):,} left out. Use TRTCACHE_BUCKET={settings.bucket} from now on.")
+    raise Exit(ExitStatus.FAILED if left_out else 0)
