@@ -142,7 +142,7 @@ def _report(name: str, records: dict[str, Record], output: Path, node: dict[str,
         say(f"Pulled {name}: {what}, {output}")
         print(first.model_dump_json(indent=2) if as_json else first.key)
         return
-    say(f"Pulled {name}: {listed(records)}, {output}")
+    say(f"Pulled {name}: the members {listed(records)}, into {output}")
     if as_json:
         print(json.dumps({"members": {member: it.model_dump(mode="json") for member, it in records.items()}}, indent=2))
     else:
