@@ -69,7 +69,7 @@ class PendingAnswer:
         if answer.saved_seconds is not None:
             answer = answer._replace(builders=self._version)
             paths += self._builders.watched_paths(manifest.spec.plugins)
-        else:  # The record of a part names its models.
+        else:  # A part's record names its models. A model that comes later touches the part's manifest.
             paths += [store.entries.manifest_path(it.key) for it in store.entries.models_with_part(answer.key)]
         if answer.alias:
             paths += store.references.dependency_paths(*answer.alias)

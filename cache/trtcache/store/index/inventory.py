@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from trtcache.store.disk.layout import Layout, keys_in, shard_of
 from trtcache.store.disk.locks import Locks
 from trtcache.store.disk.scratch import size_of
 from trtcache.store.index.index import Index, Item, ListedEntry
+from trtcache.store.index.listing import PART
 from trtcache.store.kinds import KINDS, Kind
 from trtcache.store.names import MANIFEST, is_key
 
@@ -40,7 +41,7 @@ class Inventory:
     def refresh(self, kind: Kind, key: str) -> None:
         """Record a change to an item. The change stands even if the index cannot be written."""
         try:
-            self.index.update(kind, [key], self._read)
+            self._update(kind, [key])
         except (TrtcacheError, OSError) as error:
             _log.warning("The index lags behind until it can be written: %s", error)
 
@@ -59,6 +60,21 @@ class Inventory:
                 if changed < time.time_ns() - _SETTLED_NS:
                     self.index.note_shard(path, changed)
 
+    def _update(self, kind: Kind, keys: Iterable[str]) -> None:
+        tags: set[str] = set()
+
+        def read(kind: Kind, key: str) -> Item | None:
+            if (item := self._read(kind, key)) and item.listed:
+                tags.update(tag for tag in item.listed.tags if tag.startswith(PART))
+            return item
+
+        self.index.update(kind, keys, read)
+        # A part's record names the partitioned models that the index has for it. Servers remember that record until
+        # the part's manifest changes, so the manifest is touched whenever such a model is listed.
+        for part in filter(is_key, (tag.removeprefix(PART) for tag in tags)):
+            with suppress(OSError):
+                os.utime(self._layout.entry(part) / MANIFEST)
+
     def _reconcile_shard(self, path: str, since: int) -> None:
         folder, _, prefix = path.partition("/")
         kind = "engines" if folder == "labels" else folder
@@ -73,7 +89,7 @@ class Inventory:
         if folder != "labels":
             stale |= present ^ self.index.keys(kind, prefix)
         if stale:
-            self.index.update(kind, stale, self._read)
+            self._update(kind, stale)
 
     def _shard_times(self) -> dict[str, int]:
         times: dict[str, int] = {}
