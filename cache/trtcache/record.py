@@ -69,11 +69,11 @@ class Source(BaseModel):
     validation_data: str | None = None
     calibration_table: str | None = None
     reference_model: str | None = None
-    file_names: dict[str, str] = Field({}, description="The names of the other files, by part.")
+    file_names: dict[str, str] = Field({}, description="The names of the other files, by request field.")
     options: dict[str, Any] = Field({}, description="The request's options, without its labels.")
     kept: bool = Field(False, description="The cache has all these files, so it can rebuild and compare the engine.")
     wanted: bool = Field(
-        False, description="The engine was pinned or aliased without its files. The next build request sends them."
+        False, description="The engine is pinned or aliased, but its files are gone. The next build request sends them."
     )
     imported: bool = Field(False, description="The engine was built elsewhere.")
 

@@ -37,6 +37,14 @@ class Grant:
     def allows(self, scope: str) -> bool:
         return SCOPES.index(self.scope) >= SCOPES.index(scope)
 
+    def covers(self, alias: str) -> bool:
+        return not self.aliases or any(fnmatchcase(alias, it) for it in self.aliases)
+
+    @property
+    def is_team(self) -> bool:
+        """A team's token has the scope build and alias patterns. It may also delete and import those aliases."""
+        return self.scope == "build" and bool(self.aliases)
+
 
 # This is the grant of the request that is being served. Commands, and a service without tokens, have none.
 current_grant: ContextVar[Grant | None] = ContextVar("grant", default=None)
@@ -44,10 +52,16 @@ current_grant: ContextVar[Grant | None] = ContextVar("grant", default=None)
 
 def require_alias_right(name: str) -> None:
     """Refuse to change an alias that the present request's token is not meant for. `name` must be normalised."""
-    if (grant := current_grant.get()) and grant.aliases and not any(fnmatchcase(name, it) for it in grant.aliases):
+    if (grant := current_grant.get()) and not grant.covers(name):
         raise ForbiddenError(
             f"The token {grant.name!r} may change only the aliases {listed(grant.aliases)}, not {name}. Use another."
         )
+
+
+def require_admin(action: str) -> None:
+    """Refuse what a team's token may not do on a route that it may call."""
+    if (grant := current_grant.get()) and not grant.allows("admin"):
+        raise ForbiddenError(f"The token {grant.name!r} has the scope {grant.scope}, and {action} needs admin.")
 
 
 def hash_token(token: bytes) -> str:

@@ -44,11 +44,11 @@ class StoredSource(BaseModel):
 
     # The request is plain JSON, so that a trtcache which lacks one of its options can still serve the entry.
     request: dict[str, Any] = {}
-    names: dict[str, str] = {}  # These are the names of the files, by part.
+    names: dict[str, str] = {}  # These are the names of the files, by request field, such as "model".
     imported: bool = False
     # This is true if a source file is gone from the bucket. Without a bucket, the disk is checked instead.
     pruned: bool = False
-    wanted: bool = False  # The entry was pinned or aliased while a file was missing.
+    wanted: bool = False  # A file was missing when the entry was pinned or aliased, so the next hit should bring it.
 
     @classmethod
     def of(cls, request: BuildRequest, names: Mapping[str, str]) -> Self:

@@ -58,7 +58,7 @@ class Store:
         self.references = References(directory, tier, self.entries)
         self.jobs = Jobs(directory)
         self.uploads = Uploads(directory, space, tier)
-        self.sources = Sources(directory, tier, self.entries, self.uploads)
+        self.sources = Sources(directory, tier, self.entries, self.uploads, self.references)
         self.publisher = Publisher(directory, space, tier, self.entries, self.jobs, self.uploads)
         self.imports = Imports(directory, tier, self.entries, self.publisher)
         self.attestations = Attestations(directory, tier)

@@ -25,6 +25,11 @@ def needed_scope(method: str, path: str) -> str:
     return "read" if method in ("GET", "HEAD") else "build" if method in ("POST", "PUT") else "admin"
 
 
+def _is_open_to_teams(method: str, path: str) -> bool:
+    """Deleting an alias and importing. Each operation then checks the alias's name against the token's patterns."""
+    return (method, path) == ("POST", "/imports") or (method == "DELETE" and path.rpartition("/")[0] == "/aliases")
+
+
 class TokenGuard:
     """Requires a bearer token.
 
@@ -45,7 +50,8 @@ class TokenGuard:
             raise UnauthorizedError("This service needs a token. Send the header `Authorization: Bearer <token>`.")
         if (grant := self._current_grants().get(hash_token(token.strip()))) is None:
             raise UnauthorizedError("The token is unknown or revoked. `trtcache token create` makes one.")
-        if not grant.allows(scope := needed_scope(method, path)):
+        scope = needed_scope(method, path)
+        if not (grant.allows(scope) or (grant.is_team and _is_open_to_teams(method, path))):
             raise ForbiddenError(
                 f"The token {grant.name!r} has the scope {grant.scope}, and this {method} needs {scope}. Use another."
             )

@@ -56,13 +56,13 @@ class Admission:
     ) -> SubmitResult[Record]:
         """Find the engine or start its job. Unless `blocking`, a model that is new raises StillReadingError.
 
-        `names` has the names of the files, by part. With `keep_source`, even a hit needs all the files.
+        `names` has the names of the files, by request field. With `keep_source`, even a hit needs all the files.
         """
         check_label_count(request.options.labels, {})
         if keep_source:
             self._store.uploads.paths(request.digests(), uploads)
         request_files = RequestFiles(self._store, self._reader, request, uploads, blocking=blocking)
-        request_files.names = {part: name for part, it in (names or {}).items() if (name := source_name(it))}
+        request_files.names = {field: name for field, it in (names or {}).items() if (name := source_name(it))}
         submitted = self._submit(request, request_files, dry_run=dry_run)
         # This request repeats a hit that was already counted, now with the source files.
         if keep_source and submitted.record.cached:
@@ -163,7 +163,7 @@ class Admission:
         if store.entries.lacks_model(entry, options):
             return None
         request_files.keep_after_hit()
-        entry = request_files.offer_as_source(entry)
+        entry = request_files.record_as_source(entry)
         if store.entries.is_complete_for(entry, options):
             return entry
         job, reused = store.jobs.get(key), store.entries.reuse(key, options)

@@ -38,7 +38,7 @@ from trtcache.store.names import part_name
 from trtcache.store.operations.references import ExpectedState
 from trtcache.store.store import Store
 from trtcache_service.engines.files import Files
-from trtcache_service.engines.interfaces import revision_changes
+from trtcache_service.engines.interfaces import dropped_targets, revision_changes
 from trtcache_service.engines.records import entry_record
 from trtcache_service.jobs.queueing import current_actor
 from trtcache_service.tokens import require_alias_right
@@ -106,8 +106,8 @@ class AliasService:
         Returns the alias and whether it is new.
         """
         require_alias_right(name := alias_name(name))
-        wanted = keys_by_member(keys)
-        was_absent, warnings = self.move(name, lambda _: wanted, expected, message)
+        by_member = keys_by_member(keys)
+        was_absent, warnings = self.move(name, lambda _: by_member, expected, message)
         return self._moved(name, warnings), was_absent
 
     def roll_back(
@@ -115,19 +115,26 @@ class AliasService:
     ) -> Alias:
         """Add a revision with the engines of revision `to`. The default is the last earlier one that had engines."""
         restored: list[Revision] = []
+        notes: list[str] = []
 
         def earlier_keys(newest: int) -> KeysByMember:
+            notes.clear()
             for number in self._references.revision_numbers(name):
-                is_wanted = number < newest if to is None else number == to
-                if is_wanted and (revision := self._references.revisions(name, [number])[0]).by_member:
+                if not (number < newest if to is None else number == to):
+                    continue
+                revision, present = map(self._completed, self._references.revisions(name, [number, newest]))
+                if revision.damaged:
+                    notes.append(f"Revision {number} is damaged, so the rollback went further back.")
+                elif revision.by_member:
                     self._require_entries(name, revision)
                     restored[:] = [revision]
+                    notes.extend(dropped_targets(present, revision))
                     return keys_in(revision)
             wanted = "earlier revision" if to is None else f"revision {to}"
             raise NotFoundError(f"The alias {name} has no {wanted} with engines. Its history lists what it has.")
 
         _, warnings = self.move(name := alias_name(name), earlier_keys, expected, message)
-        if not restored[0].has_engines_of(alias := self._moved(name, warnings)):
+        if not restored[0].has_engines_of(alias := self._moved(name, warnings + notes)):
             alias.warnings.append(
                 f"An engine of revision {restored[0].revision} has been built again since, so its bytes differ."
             )
@@ -163,7 +170,7 @@ class AliasService:
         warnings = []
         with suppress(OSError, UnavailableError):  # The move stands.
             warnings += revision_changes(self._files, self._completed(old), made[0]) if old else []
-            warnings += self._secure_sources(made[0])
+            warnings += self._keep_sources(made[0])
             warnings += self._signer.revision_warnings(name, self._references.newest_revision(name) or made[0])
         return was_absent, warnings
 
@@ -174,19 +181,25 @@ class AliasService:
         now, actor = datetime.now(UTC), current_actor()
         return Revision(revision=number, engines=engines, members=members, updated_at=now, actor=actor, message=message)
 
-    def _moved(self, name: str, warnings: list[str]) -> Alias:
-        return self.get(name).model_copy(update={"warnings": warnings})
-
-    def _secure_sources(self, revision: Revision) -> list[str]:
-        def is_imported(key: str) -> bool:
-            return bool((entry := self._store.entries.manifest(key)) and entry.source and entry.source.imported)
-
-        lacking = [key[:12] for key in revision.keys if not (self._store.sources.secure(key) or is_imported(key))]
+    def source_warnings(self, keys: Sequence[str]) -> list[str]:
+        """A warning that names those of the engines whose source is not kept. An import never has one."""
+        lacking = []
+        for key in dict.fromkeys(keys):
+            source = entry.source if (entry := self._store.entries.manifest(key)) else None
+            if source is None or not (source.imported or self._store.sources.is_kept(source)):
+                lacking.append(key[:12])
         text = (
             f"The source of {listed(lacking)} is not in the cache, so it cannot be rebuilt or compared. Repeat its "
             "build request with its files; that builds nothing."
         )
         return [text] if lacking else []
+
+    def _moved(self, name: str, warnings: list[str]) -> Alias:
+        return self.get(name).model_copy(update={"warnings": warnings})
+
+    def _keep_sources(self, revision: Revision) -> list[str]:
+        """Returns a warning if the cache lacks a source."""
+        return self.source_warnings([key for key in revision.keys if not self._store.sources.prepare_to_keep(key)])
 
     def _require_entries(self, name: str, revision: Revision) -> None:
         if gone := [key for key in revision.keys_with_parts if self._store.entries.manifest(key) is None]:
@@ -238,7 +251,7 @@ class AliasService:
         return entry_record(self._store, entry) if entry and entry.keeps_engine else self._read_record(key)
 
     def _completed(self, revision: Revision) -> Revision:
-        """Add the members that the revisions of an older trtcache lack."""
+        """Fill in the fields that a revision written by an older trtcache lacks."""
         engines = [
             it if "min_compute_capability" in it.model_fields_set else it.model_copy(update=self._needs(it.key))
             for it in revision.engines

@@ -51,8 +51,20 @@ def replacements(old: Revision, new: Revision) -> Iterator[tuple[str, AliasedEng
                 yield member, counterpart(engine, present), engine
 
 
-def revision_changes(files: Files, old: Revision, new: Revision) -> list[str]:
-    """A sentence for each change that a program which loads the alias's engines would notice."""
+def dropped_targets(old: Revision, new: Revision) -> Iterator[str]:
+    """A sentence for each target that a member of the alias loses."""
+    for member in filter(new.by_member.__contains__, old.by_member):
+        slots = {engine.slot for engine in new.by_member[member]}
+        for engine in old.by_member[member]:
+            if engine.slot not in slots:
+                yield f"There is no longer an engine of {member or 'the alias'} for {engine.describe()}."
+
+
+def revision_changes(files: Files, old: Revision, new: Revision, *, report_unknown: bool = False) -> list[str]:
+    """A sentence for each change that a program which loads the alias's engines would notice.
+
+    With `report_unknown`, an engine whose inputs and outputs cannot be read counts as a change.
+    """
     changes = []
     if old.by_member and new.by_member and old.members.keys() != new.members.keys():
         changes.append(f"The members were {listed(old.members) or 'none'}, and are {listed(new.members) or 'none'}.")
@@ -62,6 +74,10 @@ def revision_changes(files: Files, old: Revision, new: Revision) -> list[str]:
             changes.append(
                 f"The inputs or outputs of {member or 'the engine'} change from {was.key[:12]} to {now.key[:12]}: "
                 f"{listed(found, '; ')}."
+            )
+        elif report_unknown and not (before and after):
+            changes.append(
+                f"The inputs and outputs of {(now if before else was).key[:12]} cannot be read from its info."
             )
     return changes
 

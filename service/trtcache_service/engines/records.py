@@ -48,7 +48,7 @@ def entry_record(store: Store, manifest: EngineManifest) -> Record:
         pinned=store.references.is_pinned(key),
         created_at=manifest.created_at,
         build_seconds=manifest.build_seconds,
-        source=manifest.source and _source(store, manifest.source),
+        source=manifest.source and _source(store, key, manifest.source),
         built_by=manifest.built_by,
         warnings=manifest.warnings + lost,
         links=links | _blob_link(key, engine) | signed,
@@ -150,14 +150,14 @@ def _record(spec: BuildSpec, status: Status, number_types: tuple[str, ...] | Non
     )
 
 
-def _source(store: Store, stored: StoredSource) -> Source:
+def _source(store: Store, key: str, stored: StoredSource) -> Source:
     names, is_kept = dict(stored.names), store.sources.is_kept(stored)
     return Source(
         **stored.request,
         name=names.pop("model", None),
         file_names=names,
         kept=is_kept,
-        wanted=stored.wanted and not is_kept,
+        wanted=not is_kept and store.sources.asks_for_files(key, stored),
         imported=stored.imported,
     )
 

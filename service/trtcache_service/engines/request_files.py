@@ -34,7 +34,7 @@ class RequestFiles:
         """`uploads` has the files that came with the request, by digest. The others must be in the store."""
         self._store = store
         self._request = request
-        self.names: dict[str, str] = {}  # These are the names of the files, by part.
+        self.names: dict[str, str] = {}  # These are the names of the files, by request field.
         self._all_uploads = uploads
         self._read = partial(reader.read, request, self._uploads, blocking=blocking)
         with self._naming_evicted_blobs():
@@ -79,13 +79,13 @@ class RequestFiles:
             with suppress(OSError):  # The hit is valid without them.
                 self._store.uploads.keep_after_hit(upload)
 
-    def offer_as_source(self, entry: EngineManifest) -> EngineManifest:
+    def record_as_source(self, entry: EngineManifest) -> EngineManifest:
         """Let a hit's entry take this request's files, if it lacks its source. The hit is valid either way."""
         # The entry's table and statistics name tensors, so they would not fit an equal model with other inner names.
         fits = entry.spec.lowering is None or entry.spec.tensor_names == self.summary.tensor_names
         if fits and (entry.source is None or entry.source.pruned or entry.source.wanted):
             with suppress(OSError, UnavailableError):
-                return self._store.sources.offer(entry, StoredSource.of(self._request, self.names))
+                return self._store.sources.record_from_hit(entry, StoredSource.of(self._request, self.names))
         return entry
 
     @contextmanager

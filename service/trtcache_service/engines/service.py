@@ -152,7 +152,7 @@ class EngineService:
 
         self.store.references.pin(key, require_engine)
         with suppress(OSError, UnavailableError):  # The pin stands.
-            self.store.sources.secure(key)
+            self.store.sources.prepare_to_keep(key)
 
     def unpin(self, key: str) -> None:
         self.store.references.unpin(key, self.runner)

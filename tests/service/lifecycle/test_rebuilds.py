@@ -3,11 +3,12 @@
 import pytest
 
 from tests.support import models
-from tests.support.desk import Desk, Order
+from tests.support.desk import Desk, Order, recording
 from trtcache.aliases import Node
 from trtcache.errors import BuildFailedError, InvalidOptionsError
 from trtcache.lifecycle import AliasRebuildRequest
 from trtcache.record import Failure
+from trtcache_service.engines.lifecycle import rebuilds
 
 ADA, BLACKWELL = ({"compute_capability": [it]} for it in ("8.9", "12.0"))
 
@@ -88,3 +89,66 @@ def test_overrides_replace_single_fields_in_any_letter_case(desk):
     assert asked.key == desk.submit(order, builder={"optimization_level": 2, "tf32": False}).key
     with pytest.raises(InvalidOptionsError, match="nearest known name"):
         desk.service.rebuilds.engine(key, {"precison": "fp16"})
+
+
+def _fail_model(desk, order):
+    def worker(settings, job, folder, is_wanted):
+        is_its = job.request.model == models.digest(order.files["model"])
+        return _fail() if is_its else desk.replay(settings, job, folder, is_wanted)
+
+    desk.worker = worker
+
+
+def test_an_engine_is_not_covered_by_a_failed_build(desk):
+    encoder, decoder = Order(), Order()
+    targets = ADA, {"compute_capability": ["8.6"]}
+    keys = [[desk.build(order, target=it).key for it in targets] for order in (encoder, decoder)]
+    desk.service.aliases.set("a", dict(zip(("encoder", "decoder"), keys, strict=True)))
+    started = _step(desk).started
+    _fail_model(desk, decoder)
+    desk.work()
+    result = _step(desk, started=started)
+    assert (result.status, _statuses(result)) == ("unchanged", ["build_failed", "build_failed", "covered", "not_ready"])
+
+
+def test_a_member_gains_no_target_that_another_member_has_failed_to_get(desk):
+    encoder, decoder, lost = Order(), Order(), Order()
+    members = {
+        "encoder": [desk.build(encoder, target=it).key for it in (ADA, BLACKWELL)],
+        "decoder": [desk.build(decoder, target=ADA).key, desk.build(lost, target=BLACKWELL).key],
+    }
+    desk.service.aliases.set("a", members)
+    desk.layout.blob(models.digest(lost.files["model"])).unlink()
+    asked = AliasRebuildRequest(target={"platform": "windows-x86_64"})
+    desk.service.builders.targets = lambda: [
+        it.model_copy(update={"platform": "windows-x86_64"}) for it in recording().targets
+    ]
+    desk.service.rebuilds.alias("a", asked)
+    desk.work()
+    assert _statuses(desk.service.rebuilds.alias("a", asked)) == ["added", "added", "not_ready", "source_not_kept"]
+
+
+def test_a_rebuild_stays_within_the_limit_of_engines(desk, monkeypatch):
+    desk.service.aliases.set("a", [desk.build(Order(target=ADA)).key])
+    monkeypatch.setattr(rebuilds, "MAX_ENGINES", 1)
+    _step(desk)
+    desk.work()
+    with pytest.raises(InvalidOptionsError, match="would have 2 engines"):
+        _step(desk)
+
+
+def test_a_dry_run_warns_of_a_missing_source_before_the_upgrade(desk):
+    desk.service.aliases.set("a", [desk.build(order := Order(target=BLACKWELL)).key])
+    assert _step(desk, dry_run=True).warnings == []
+    desk.layout.blob(models.digest(order.files["model"])).unlink()
+    assert order.key[:12] in _step(desk, dry_run=True).warnings[0]
+
+
+def test_rolling_a_rebuild_back_warns_of_the_lost_target(desk):
+    desk.service.aliases.set("a", [desk.build(Order(target=ADA)).key])
+    _step(desk)
+    desk.work()
+    _step(desk)
+    warning = desk.service.aliases.roll_back("a").warnings[-1]
+    assert "no longer an engine" in warning
+    assert "12.0" in warning

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from tests.service.build.partition.helpers import floats, parsed, run
 from tests.support import models
 from tests.support.server import Server, problem
-from tests.support.signing import key_pair
+from tests.support.signing import key_pair, plan
 from trtcache import Client
 from trtcache.errors import ForbiddenError
 from trtcache.store.manifests import EngineManifest
@@ -228,11 +228,12 @@ def test_a_partitioned_model_is_aliased_pulled_exported_and_compared_whole(remot
 
 def test_a_token_changes_only_its_own_aliases(trtcache, tmp_path, versions, server):
     tokens = tmp_path / "tokens"
-    flags = "--scope", "admin", "--aliases", "Speech-*,asr", "--tokens-file", tokens
+    flags = "--scope", "build", "--aliases", "Speech-*,asr", "--tokens-file", tokens
     limited = re.search(TOKEN_PATTERN, trtcache("token", "create", "speech", *flags))[0]
     assert "not an alias pattern" in trtcache(
         "token", "create", "x", "--aliases", "", "--tokens-file", tokens, status=1
     )
+    assert "changes no alias" in trtcache("token", "create", "reader", "--aliases", "a", "--tokens-file", tokens)
     assert "speech-*,asr" in trtcache("token", "list", "--tokens-file", tokens)
     unlimited, data = create_token(tokens, "ci", "build"), _save("data.npy", floats(4, 32))
     with (
@@ -253,6 +254,17 @@ def test_a_token_changes_only_its_own_aliases(trtcache, tmp_path, versions, serv
                 change()
         assert team.rebuild_aliases(["vision"])[0].error.code == "forbidden"
         assert (team.alias("vision").revision, team.set_alias("speech-en:prod", versions[0]).actor) == (2, "speech")
+        archive = server.client.get("/aliases/speech-en:prod/export", params={"format": "oci"}).content
+
+        def post_import(token, **files):
+            return guarded.client.post("/imports", files=files, headers={"Authorization": f"Bearer {token}"})
+
+        assert post_import(limited, archive=archive).status_code == 200
+        assert "needs admin" in problem(post_import(unlimited, archive=archive), 403, "forbidden")
+        assert "importing a plan" in problem(post_import(limited, engine=plan()), 403, "forbidden")
+        for change in (lambda: ci.delete_alias("vision"), lambda: team.delete(versions[3])):
+            with pytest.raises(ForbiddenError, match="needs admin"):
+                change()
         team.delete_alias("speech-en:prod")
         assert team.build(_save("new.onnx", models.dense())).built_by.actor == "speech"
 

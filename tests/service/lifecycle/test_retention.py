@@ -8,8 +8,8 @@ import pytest
 from tests.support import models
 from tests.support.desk import Desk, Order, flip
 from trtcache.aliases import Node
-from trtcache.errors import CacheFullError, NotFoundError, SourceNotKeptError
-from trtcache.lifecycle import AliasRebuildRequest
+from trtcache.errors import CacheFullError, InterfaceChangedError, NotFoundError, SourceNotKeptError
+from trtcache.lifecycle import AliasRebuildRequest, PromotionRequest
 
 
 def _has_model(desk, order):
@@ -120,3 +120,42 @@ def test_new_bytes_under_a_key_add_a_revision_and_a_rebuild_restores_a_damaged_e
     alias = aliases.get("a")
     assert (alias.revision, alias.keys, alias.history[0].engines[0].sha256) == (2, [order.key], before)
     assert alias.engines[0].sha256 == aliases.resolve("a", Node())[0].engine.sha256 != before
+
+
+def test_a_source_that_goes_after_the_pin_or_the_alias_is_asked_for(desk):
+    (aliased,), pinned = _release(desk, 1), Order()
+    desk.service.pin(desk.build(pinned).key)
+    for order in (aliased, pinned):
+        desk.layout.blob(models.digest(order.files["model"])).unlink()
+        assert desk.submit(order, upload=False).wants_source
+        assert (desk.submit(order).source.kept, desk.service.record(order.key).wants_source) == (True, False)
+
+
+def test_a_deletion_does_not_count_as_a_kept_revision(folder):
+    with Desk(folder, keep_revisions=1) as desk:
+        (first,) = _release(desk, 1)
+        desk.service.aliases.delete("a")
+        _release(desk, 1)
+        desk.service.prune(unused_for="0s")
+        assert desk.service.aliases.roll_back("a").keys == [first.key]
+
+
+def test_a_damaged_revision_keeps_its_sources_and_a_rollback_says_that_it_skipped_it(desk):
+    first, second = _release(desk, 2)
+    for file in desk.layout.aliases.glob("a/2/alias.json*"):
+        file.write_bytes(file.read_bytes()[:-5])
+    desk.service.prune(unused_for="0s")
+    assert _has_model(desk, second)
+    _release(desk, 1)
+    alias = desk.service.aliases.roll_back("a")
+    assert (alias.keys, "Revision 2 is damaged" in alias.warnings[-1]) == ([first.key], True)
+
+
+def test_a_promotion_is_refused_if_the_inputs_and_outputs_cannot_be_read(desk):
+    (present,), candidate = _release(desk, 1), desk.build(Order()).key
+    for file in desk.layout.entry(present.key).iterdir():
+        if file.name.startswith(("engine_info", "build.log")):
+            flip(file)
+    asked = PromotionRequest(keys=[candidate], validation_data=desk.put_blob(Order("int8").files["calibration_data"]))
+    with pytest.raises(InterfaceChangedError, match=f"{present.key[:12]} cannot be read"):
+        desk.service.promotions.attempt("a", asked)

@@ -48,6 +48,11 @@ class References:
     def is_pinned(self, key: str) -> bool:
         return self._directory.pins.has(key)
 
+    def is_aliased(self, key: str) -> bool:
+        """Whether an alias points at this engine now. Being a part of an aliased model does not count."""
+        use = self._current_alias_use()
+        return any(key in use.newest[name].keys for name in use.names_by_key.get(key, ()))
+
     def pinned_keys(self) -> set[str]:
         return self._directory.pins.all()
 
@@ -184,9 +189,12 @@ class References:
     def _protection(self) -> Protection:
         if self._tier:
             return self._tier.protection()
+        return Protection.of(self._directory, self._current_alias_use())
+
+    def _current_alias_use(self) -> AliasUse:
         if (newest := self._history.all_newest(exact=False)) is not self._alias_use.newest:
             self._alias_use = AliasUse(self._history, newest)
-        return Protection.of(self._directory, self._alias_use)
+        return self._alias_use
 
     @contextmanager
     def _holding(self, key: str) -> Iterator[None]:

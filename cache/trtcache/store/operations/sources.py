@@ -8,6 +8,7 @@ from trtcache.store.directory import Directory
 from trtcache.store.manifests import EngineManifest, StoredSource
 from trtcache.store.names import blob_key
 from trtcache.store.operations.entries import Entries
+from trtcache.store.operations.references import References
 from trtcache.store.operations.uploads import Uploads
 
 if TYPE_CHECKING:  # Importing the tier loads boto3, which is optional.
@@ -15,17 +16,34 @@ if TYPE_CHECKING:  # Importing the tier loads boto3, which is optional.
 
 
 class Sources:
-    def __init__(self, directory: Directory, tier: "BucketTier | None", entries: Entries, uploads: Uploads) -> None:
+    def __init__(
+        self,
+        directory: Directory,
+        tier: "BucketTier | None",
+        entries: Entries,
+        uploads: Uploads,
+        references: References,
+    ) -> None:
         self._directory = directory
         self._tier = tier
         self._entries = entries
         self._uploads = uploads
+        self._references = references
 
     def is_kept(self, source: StoredSource) -> bool:
-        """Whether all the files are stored. A record needs this, so it never asks the bucket."""
+        """Whether all of a source's files are stored. Every record shows this, so the bucket is never asked."""
         if source.imported or source.pruned:
             return False
         return self._tier is not None or all(self._directory.layout.blob(it).exists() for it in source.digests)
+
+    def asks_for_files(self, key: str, source: StoredSource) -> bool:
+        """Whether the next build request for an entry should upload its files, although that request is a hit."""
+        if source.imported or self.is_kept(source):
+            return False
+        if source.wanted or self._tier:
+            return source.wanted
+        # A directory can also lose the files after the pin or the alias was made, when it is full or damaged.
+        return self._references.is_pinned(key) or self._references.is_aliased(key)
 
     def set_aside(self, key: str) -> EngineManifest | None:
         """The manifest of an entry whose engine was damaged. Its source can build the engine again."""
@@ -35,30 +53,38 @@ class Sources:
         """The folders that change when one of these files comes or goes, but not when it is used."""
         return list(dict.fromkeys(self._directory.layout.blob(digest).parent for digest in digests))
 
-    def offer(self, manifest: EngineManifest, offered: StoredSource) -> EngineManifest:
-        """Record a hit's files as the entry's source if it has none, or mark its source as stored again."""
-        source = manifest.source or offered
-        if source.imported or not set(source.digests) <= set(offered.digests) or not self._hold(source):
+    def record_from_hit(self, manifest: EngineManifest, of_hit: StoredSource) -> EngineManifest:
+        """Give an entry without a source that of a hit, or note that the hit has brought the entry's files back."""
+        source = manifest.source or of_hit
+        if source.imported or not set(source.digests) <= set(of_hit.digests) or not self._mark_used(source):
             return manifest
-        return self._store(manifest, source.model_copy(update={"pruned": False, "wanted": False}))
+        return self._write(manifest, source.model_copy(update={"pruned": False, "wanted": False}))
 
-    def secure(self, key: str) -> bool:
-        """Prepare for a pin or an alias, which will keep the entry's source. Returns whether the files are there."""
+    def prepare_to_keep(self, key: str) -> bool:
+        """Call this when an entry is pinned or aliased. Returns whether its source's files are stored.
+
+        If they are not, the entry is marked so that the next build request uploads them.
+        """
         if (manifest := self._entries.manifest(key)) is None or (source := manifest.source) is None or source.imported:
             return False
-        is_there = self._hold(source)
-        self._store(
+        is_there = self._mark_used(source)
+        self._write(
             manifest, source.model_copy(update={"pruned": bool(self._tier) and not is_there, "wanted": not is_there})
         )
         return is_there
 
-    def _hold(self, source: StoredSource) -> bool:
-        """Mark the files as used, so that a prune that is under way leaves them. A bucket gets this node's copies."""
+    def _mark_used(self, source: StoredSource) -> bool:
+        """Keep a running prune from removing the files, and send a bucket any that it lacks.
+
+        Returns whether all the files exist.
+        """
         if self._tier:
             return all(self._tier.items.share("blobs", blob_key(digest)) for digest in source.digests)
         return all(map(self._uploads.touch, source.digests))
 
-    def _store(self, manifest: EngineManifest, source: StoredSource) -> EngineManifest:
+    def _write(self, manifest: EngineManifest, source: StoredSource) -> EngineManifest:
+        """Put a source in a manifest, unless the entry was built again or gained another source meanwhile."""
+
         def changed(latest: EngineManifest) -> EngineManifest:
             is_same_source = latest.source is None or latest.source.request == source.request
             is_same_entry = latest.created_at == manifest.created_at

@@ -5,6 +5,7 @@ Unlike a pin or an alias, retention does not stop a deletion, and gives way if t
 
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from itertools import islice
 
 from trtcache.aliases import Revision
 from trtcache.store.disk.aliases import AliasHistory
@@ -25,32 +26,40 @@ class Retention:
         if kind not in KINDS or KINDS[kind].retained_rank is None:
             return False
         if kind == "blobs":
-            return key in self._inputs
+            return key in self._source_files
         return key in self._earlier_keys
 
     @cached_property
     def _earlier(self) -> list[Revision]:
         aliases = self._protection.aliases
         deleted_since = datetime.now(UTC) - timedelta(seconds=LEFTOVER_SECONDS)
-        wanted = [
-            (name, number)
+        history, count = aliases.history, self._keep_revisions
+        numbers = {
+            name: _numbers_before(history, name, newest.revision)
             for name, newest in aliases.newest.items()
-            if self._keep_revisions and newest.revision > 1
+            if count and newest.revision > 1
             if not (newest.is_deletion and newest.updated_at < deleted_since)
-            for number in _numbers_before(aliases.history, name, newest.revision)[: self._keep_revisions]
-        ]
-        return aliases.history.read_many(wanted)
+        }
+        # Reading the revisions together first lets a bucket fetch them in parallel.
+        history.read_many([(name, number) for name, own in numbers.items() for number in own[:count]])
+        earlier: list[Revision] = []
+        for name, own in numbers.items():
+            revisions = (history.read(name, number) for number in own)
+            # A rollback skips deletions and damaged revisions, so they do not count here either.
+            earlier += islice((it for it in revisions if it.by_member), count)
+        return earlier
 
     @cached_property
     def _earlier_keys(self) -> set[str]:
         return {key for revision in self._earlier for key in revision.keys_with_parts}
 
     @cached_property
-    def _inputs(self) -> set[str]:
-        """The inputs of a part are left out, because the entry of its partitioned model holds them."""
+    def _source_files(self) -> set[str]:
+        """The digests of the source files to keep. A part needs none, as its partitioned model's entry has them."""
         protection = self._protection
         revisions = [*protection.aliases.newest.values(), *self._earlier]
         keys = protection.pins.union(key for revision in revisions for key in revision.keys)
+        keys.update(key for _, _, likely_keys in protection.aliases.damaged for key in likely_keys)
         sources = (entry.source for entry in map(protection.last_manifest, keys) if entry and entry.source)
         return {digest.removeprefix("sha256:") for source in sources for digest in source.digests}
 

@@ -10,6 +10,7 @@ from trtcache_service.api.bodies import clean_up, reserved_room, stream_body
 from trtcache_service.api.dependencies import Service
 from trtcache_service.api.import_form import IMPORT_BODY, ImportForm
 from trtcache_service.api.problems import documented
+from trtcache_service.tokens import require_admin
 
 router = APIRouter(prefix="/imports", tags=["imports"], responses=documented(422, 503))
 
@@ -25,11 +26,15 @@ router = APIRouter(prefix="/imports", tags=["imports"], responses=documented(422
     openapi_extra={"requestBody": IMPORT_BODY},
 )
 async def post_import(request: Request, response: Response, service: Service) -> Record | ImportedArchive:
-    """A plan is answered with its record. With tokens it needs the scope admin."""
+    """A plan is answered with its record.
+
+    With tokens it needs the scope admin, but a token with alias patterns may import the archives of those aliases.
+    """
 
     def store() -> Record | ImportedArchive:
         if archive := form.finish():
             return service.archive_importer.add(archive)
+        require_admin("importing a plan")
         return service.plan_importer.add(*form.plan())
 
     form = ImportForm(service.store.uploads, request.headers.get("content-type"))

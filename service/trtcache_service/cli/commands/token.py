@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from trtcache.cli.output import print_table, reported_failures
+from trtcache.cli.output import print_table, print_warnings, reported_failures
 from trtcache.errors import InvalidOptionsError
 from trtcache_service.cli.flags import common
 
@@ -23,7 +23,10 @@ _Scope = Annotated[
 
 _Aliases = Annotated[
     list[str] | None,
-    Option(help="Let it change only the aliases that match this glob, such as 'speech-*'. Repeat it for several."),
+    Option(
+        help="Let it change only the aliases that match this glob, such as 'speech-*'. It may then also delete and "
+        "import them. Repeat it for several."
+    ),
 ]
 
 
@@ -36,6 +39,8 @@ def create(
 
     with reported_failures():
         token = create_token(path := _path(tokens_file), name, scope, aliases or ())
+    if aliases and scope == "read":
+        print_warnings(["A token with the scope read changes no alias, and reads all. Did you mean --scope build?"])
     print(f"This token is shown only once. Serve with --tokens-file {path}", file=sys.stderr)
     print(token)
 

@@ -16,11 +16,11 @@ from trtcache.store.names import blob_key
 from trtcache.store.store import Store
 from trtcache_service.engines.admission import MAX_LABELS
 from trtcache_service.engines.aliases import AliasService
+from trtcache_service.engines.imports.rights import require_import_right
 from trtcache_service.engines.oci.reader import ArchivedAlias, ArchivedEntry, damaged, read_archive
 from trtcache_service.engines.records import entry_record
 from trtcache_service.engines.signing.signer import Signer
 from trtcache_service.jobs.interface import Runner
-from trtcache_service.tokens import require_alias_right
 
 
 class ArchiveImporter:
@@ -46,8 +46,7 @@ class ArchiveImporter:
                 room.grow_to(needed)
 
             entries, alias = read_archive(path, lambda: stack.enter_context(self._store.temporary_folder()), reserve)
-            if alias:
-                require_alias_right(alias.name)
+            require_import_right(self._store, entries, alias)
             for entry in entries:
                 self._check_manifest(entry)
             warnings = self._check_signatures(entries, alias)
@@ -66,7 +65,7 @@ class ArchiveImporter:
             changed |= self._add_revision(alias)
             with suppress(OSError, UnavailableError):  # The import has succeeded, even if no source can be kept.
                 for key in alias.revision.keys:
-                    self._store.sources.secure(key)
+                    self._store.sources.prepare_to_keep(key)
         return self._answer(entries, new, alias, changed or bool(new), warnings)
 
     def _check_manifest(self, entry: ArchivedEntry) -> None:

@@ -33,8 +33,8 @@ def kept_request(store: Store, entry: EngineManifest) -> BuildRequest:
 def files_gone(entry: EngineManifest, missing: list[str]) -> SourceNotKeptError:
     name = entry.source and entry.source.names.get("model")
     return SourceNotKeptError(
-        f"The cache no longer has the files that built {entry.key}{f' ({name})' if name else ''}. Pin the engine or "
-        "put it in an alias, and repeat its build request with its files; that builds nothing.",
+        f"The cache no longer has the files that built {entry.key}{f' ({name})' if name else ''}. Repeat its build "
+        "request with its files while the engine is pinned or in an alias; that builds nothing.",
         key=entry.key,
         missing=missing,
     )

@@ -4,8 +4,6 @@ A promotion keeps no state of its own. Its comparisons are cached jobs, so each 
 attempt that finds them all finished judges them and moves the alias.
 """
 
-from collections.abc import Iterator
-
 from trtcache.aliases import Revision, alias_name, member_name
 from trtcache.errors import (
     AccuracyNotMetError,
@@ -19,7 +17,8 @@ from trtcache.lifecycle import ComparisonRecord, ComparisonRequest, Promotion, P
 from trtcache.store.operations.references import ExpectedState
 from trtcache_service.engines.aliases import AliasService, checked_message, keys_by_member
 from trtcache_service.engines.files import Files
-from trtcache_service.engines.interfaces import replacements, revision_changes
+from trtcache_service.engines.interfaces import dropped_targets, replacements, revision_changes
+from trtcache_service.engines.lifecycle.kept_sources import source_request
 from trtcache_service.engines.lifecycle.output_comparisons import OutputComparisons
 from trtcache_service.tokens import require_alias_right
 
@@ -36,7 +35,10 @@ class Promotions:
         require_alias_right(name := alias_name(name))
         keys, message = keys_by_member(asked.alias_keys()), checked_message(asked.message)
         present, candidate = self._present(name, expected), self._aliases.draft(keys)
-        if changes := revision_changes(self._files, present, candidate):
+        for _, *pair in replacements(present, candidate):
+            for engine in pair:  # An import may have no info, but the reason to report is that it has no source.
+                source_request(self._files.manifest(engine.key))
+        if changes := revision_changes(self._files, present, candidate, report_unknown=True):
             raise InterfaceChangedError(f"The alias {name} stays. {' '.join(changes)} {_UNCHECKED}", changes=changes)
         comparisons = [self._comparisons.submit(it).record for it in _requests(present, candidate, asked)]
         if any(comparison.is_active for comparison in comparisons):
@@ -53,7 +55,7 @@ class Promotions:
             )
         # The figures hold only against this revision, so the move fails if another has come since.
         _, warnings = self._aliases.move(name, lambda _: keys, present.revision, message)
-        warnings += [text for it in comparisons for text in it.warnings] + list(_dropped(present, candidate))
+        warnings += [text for it in comparisons for text in it.warnings] + list(dropped_targets(present, candidate))
         alias = self._aliases.get(name).model_copy(update={"warnings": warnings})
         return Promotion(status="promoted", comparisons=comparisons, alias=alias)
 
@@ -101,11 +103,3 @@ def _misses(comparison: ComparisonRecord, limits: PromotionRequest) -> list[str]
         if least_agreement is not None and (share := output.top1_agreement) is not None and share < least_agreement:
             missed.append(f"output {output.name!r} has top-1 agreement {share:.6g}, below {option} {least_agreement:g}")
     return missed
-
-
-def _dropped(present: Revision, candidate: Revision) -> Iterator[str]:
-    for member, engines in present.by_member.items():
-        slots = {engine.slot for engine in candidate.by_member[member]}
-        for engine in engines:
-            if engine.slot not in slots:
-                yield f"There is no longer an engine of {member or 'the alias'} for {engine.describe()}."

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from trtcache.aliases import WHOLE, AliasedEngine, Revision, alias_name
+from trtcache.aliases import MAX_ENGINES, WHOLE, AliasedEngine, Revision, alias_name
 from trtcache.capabilities import numbers, title
 from trtcache.errors import (
     BlobMissingError,
+    InvalidOptionsError,
     NotFoundError,
     NotReadyError,
     PreconditionFailedError,
@@ -37,7 +38,7 @@ from trtcache_service.engines.submit_result import SubmitResult
 from trtcache_service.jobs.interface import Builders
 from trtcache_service.tokens import require_alias_right
 
-_NOT_REPEATED = ("debug", "use_static_engine")  # These served the first build alone.
+_NOT_REPEATED = ("debug", "use_static_engine")  # A rebuild does not take these options from the first request.
 _HARDWARE = {"gpu", "compute_capability"}
 
 
@@ -76,6 +77,9 @@ class Rebuilds:
                 for engine in sorted(engines, key=lambda it: numbers(it.target.version), reverse=True):
                     outcome = self._advance(engine, taken, asked, result.started, dry_run=dry_run)
                     result.engines.append(outcome.model_copy(update={"member": member or None}))
+            _fail_with_their_cover(result.engines)
+            current = [it.key for it in result.engines if it.status == "current"]
+            result.warnings = self._aliases.source_warnings(current)  # These would fail in the next upgrade.
             if dry_run:
                 return result
             if any(it.status in ("queued", "building") for it in result.engines):
@@ -92,14 +96,20 @@ class Rebuilds:
         *,
         dry_run: bool,
     ) -> RebuiltEngine:
-        """`taken` has the key of each slot that the member fills. It and `started` gain this engine's new key."""
+        """Find or start the rebuild of one engine, and say how it stands.
+
+        `taken` maps each slot that the member has an engine for to that engine's key. The new key is added to `taken`
+        and to `started`.
+        """
         options = {"target": asked.target.model_dump(exclude_unset=True)}
         outcome = RebuiltEngine(key=old.key, status="failed")
         try:
             try:
                 record = self._submit(entry := self._entry(old.key), options, dry_run=True).record
             except (SourceNotKeptError, NotFoundError):
-                if (holder := taken.get(self._likely_slot(old, options["target"]))) is None:
+                likely = self._likely_engine(old, options["target"])
+                if (holder := taken.get(likely.slot) if likely else None) is None:
+                    outcome.target = likely.target if likely else None
                     raise
                 return _filled(old, holder)
             new = AliasedEngine(
@@ -135,6 +145,11 @@ class Rebuilds:
             keys[engine.member or WHOLE].append(engine.new_key or "")
         if not added:
             return result
+        if (count := sum(len(set(own)) for own in keys.values())) > MAX_ENGINES:
+            raise InvalidOptionsError(
+                f"The alias {result.name} would have {count} engines, and the limit is {MAX_ENGINES}. Set it without "
+                "the engines that no machine needs, and rebuild it again."
+            )
         targets = dict.fromkeys(title(it.target.backend, it.target.version) for it in added if it.target)
         message = message or f"Rebuilt with {listed(targets)}"
         _, result.warnings = self._aliases.move(result.name, lambda _: keys, present.revision, message)
@@ -172,19 +187,25 @@ class Rebuilds:
                 return submit(options | {"target": earlier | {name: it for name, it in target.items() if it}})
             raise
 
-    def _likely_slot(self, old: AliasedEngine, overrides: dict[str, Any]) -> str:
-        """The slot that an engine with no source would be rebuilt for, or an empty string if that is not known."""
+    def _likely_engine(self, old: AliasedEngine, overrides: dict[str, Any]) -> AliasedEngine | None:
+        """An engine that has no source, with the target that a rebuild would give it. None if that is not known."""
         own = options_selecting(old.target).model_dump(exclude_defaults=True)
         with suppress(TrtcacheError):
             options = validate(Options, _overridden({"target": own}, {"target": overrides}))
-            return old.model_copy(
-                update={"target": choose(self._builders.targets_for(options), options.target).target}
-            ).slot
-        return ""
+            return old.model_copy(update={"target": choose(self._builders.targets_for(options), options.target).target})
+        return None
 
 
 def _filled(old: AliasedEngine, holder: str) -> RebuiltEngine:
     return RebuiltEngine(key=old.key, new_key=holder, status="current" if holder == old.key else "covered")
+
+
+def _fail_with_their_cover(engines: list[RebuiltEngine]) -> None:
+    """An engine that was left to another engine's rebuild has failed if that rebuild has."""
+    failed = {it.new_key: it for it in engines if it.error and it.new_key}
+    for engine in engines:
+        if engine.status == "covered" and (cover := failed.get(engine.new_key or "")):
+            engine.status, engine.error, engine.target = "failed", cover.error, cover.target
 
 
 def _overridden(own: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -204,10 +225,11 @@ def _overridden(own: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
 
 
 def _hold_back_incomplete(present: Revision, result: AliasRebuild) -> None:
-    """Members move together, so nothing is added while one of them has no engine for the new target."""
+    """Members move together, so an engine is not added while another member has failed to get its target."""
     served = {it.member for it in result.engines if it.status in ("current", "covered", "ready")}
-    if lacking := sorted(present.members.keys() - served):
-        detail = f"It is built, but not added, because the member {listed(lacking)} could not be rebuilt."
-        for engine in result.engines:
-            if engine.status == "ready":
-                engine.error = Failure.of(NotReadyError(detail))
+    for engine in (it for it in result.engines if it.status == "ready"):
+        same_target = [it for it in result.engines if it.target == engine.target]
+        failed = {it.member for it in same_target} - {it.member for it in same_target if it.status != "failed"}
+        if lacking := [member for member in present.members if member in failed or member not in served]:
+            detail = f"It is built, but not added, because the member {listed(sorted(lacking))} could not be rebuilt."
+            engine.error = Failure.of(NotReadyError(detail))
