@@ -155,7 +155,7 @@ class Record(JobRecord):
     labels: dict[str, str] = {}
     pinned: bool = Field(False, description="A pinned engine is never evicted.")
     build_seconds: float | None = None
-    source: Source | None = Field(None, description="Null until it is built, and for an entry of trtcache 0.1.")
+    source: Source | None = Field(None, description="Null while its job is active, and for an entry of trtcache 0.1.")
     built_by: BuiltBy | None = None
     aliases: list[str] = Field(
         [], description="Only in a listing: the aliases that point at this engine.", exclude_if=lambda value: not value

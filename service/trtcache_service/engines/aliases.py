@@ -63,18 +63,30 @@ class AliasService:
         self._files = files
         self._read_record = read_record
 
-    def all(self) -> list[Alias]:
+    def all(self, *, deleted: bool = False) -> list[Alias]:
         """Every alias, without its history. A damaged alias is listed too, and marked as damaged."""
         newest = sorted(self._references.aliases().items())
-        return [Alias(name=name, **vars(self._completed(it))) for name, it in newest if not it.is_deletion]
+        return [Alias(name=name, **vars(self._completed(it))) for name, it in newest if deleted or not it.is_deletion]
 
-    def get(self, name: str) -> Alias:
+    def get(self, name: str, *, deleted: bool = False) -> Alias:
         numbers = self._references.revision_numbers(name := alias_name(name))[: _MAX_HISTORY + 1]
         revisions = self._references.revisions(name, numbers)
-        if not revisions or revisions[0].is_deletion:
+        if not revisions or (revisions[0].is_deletion and not deleted):
             raise _unknown(name)
         current, *history = map(self._completed, revisions)
         return Alias(**vars(current), name=name, history=history)
+
+    def newest(self, name: str) -> Revision | None:
+        """The newest revision, even if it is a deletion or is damaged."""
+        return (newest := self._references.newest_revision(name)) and self._completed(newest)
+
+    def revisions_with(self, key: str, depth: int) -> list[tuple[str, int]]:
+        """The revisions that need an engine, among each alias's newest and the `depth` revisions before it."""
+        found = []
+        for name in sorted(self._references.aliases()):
+            revisions = self._references.revisions(name, self._references.revision_numbers(name)[: depth + 1])
+            found += [(name, it.revision) for it in revisions if key in it.keys_with_parts]
+        return found
 
     def current(self, name: str) -> Revision:
         """The newest revision. An older one never replaces a damaged one, because it would name a wrong engine."""

@@ -119,7 +119,15 @@ def job_record(store: Store, job: Job, queue_positions: Mapping[str, int] | None
         error=job.error,
         links=_links(store, key, log=True, events=True, calibration=bool(calibration)) | _blob_link(key, engine),
         miss=job.miss,
+        source=None if job.is_active else _requested_source(job),
     )
+
+
+def _requested_source(job: Job) -> Source:
+    """The request of a job that has ended without an engine, so that a user can correct it and send it again."""
+    request, names = job.request.as_sent(), dict(job.file_names)
+    request.get("options", {}).pop("labels", None)
+    return Source(**request, name=names.pop("model", None), file_names=names)
 
 
 def with_models(store: Store, record: Record) -> Record:

@@ -51,6 +51,13 @@ def test_every_route_needs_its_scope(guarded):
     assert [guarded.client.get(path).status_code for path in ("/healthz", "/readyz", "/docs")] == [200] * 3
 
 
+def test_a_token_is_told_its_own_rights(guarded, server):
+    team = create_token(guarded.folder / "tokens", "speech", "build", ["speech-*"])
+    told = guarded.client.get("/token", headers=_bearer(team)).json()
+    assert told == {"name": "speech", "scope": "build", "aliases": ["speech-*"], "can_sign": False}
+    assert server.client.get("/token").json() == {"name": None, "scope": "admin", "aliases": [], "can_sign": False}
+
+
 def test_a_stored_hash_or_a_near_token_is_no_token(guarded):
     stored = (guarded.folder / "tokens").read_text()
     assert not any(token in stored for token in guarded.tokens.values())

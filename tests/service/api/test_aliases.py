@@ -24,6 +24,36 @@ def _put(server, name, *keys, **headers):
     )
 
 
+def test_a_preview_tells_what_each_kind_of_node_gets_and_moves_nothing(server, keys):
+    old, new, ada = keys
+
+    def preview(**body):
+        answer = server.client.post("/aliases/previewed/preview", json=body).raise_for_status().json()
+        sides = [[it[side] and it[side]["key"] for side in ("before", "after")] for it in answer["nodes"]]
+        rows = [(it["member"], it["compute_capability"], *own) for it, own in zip(answer["nodes"], sides, strict=True)]
+        return answer["revision"], rows, answer["warnings"]
+
+    assert preview(keys=[ada]) == (None, [(None, ["8.9"], None, ada)], [])
+    _put(server, "previewed", old, ada)
+    assert preview(keys=[new, ada]) == (1, [(None, ["8.0", "8.6", "12.0"], old, new), (None, ["8.9"], ada, ada)], [])
+    _, rows, warnings = preview(members={"encoder": [ada]})
+    assert ([row[3] for row in rows], warnings) == ([None, None, ada], ["The members were none, and are encoder."])
+    problem(server.client.post("/aliases/previewed/preview", json={"keys": [old, new]}), 422, "invalid_options")
+    assert server.client.get("/aliases/previewed/history").json()["revision"] == 1
+
+
+def test_a_deleted_alias_is_shown_on_request_and_still_needs_its_engines(server, keys):
+    _put(server, "bygone", keys[0])
+    server.client.delete("/aliases/bygone").raise_for_status()
+    listings = [server.client.get("/aliases", params={"deleted": it}).json()["items"] for it in (False, True)]
+    assert ["bygone" in [it["name"] for it in items] for items in listings] == [False, True]
+    problem(server.client.get("/aliases/bygone/history"), 404, "not_found")
+    alias = server.client.get("/aliases/bygone/history?deleted=true").json()
+    assert (alias["engines"], alias["history"][0]["engines"][0]["key"]) == ([], keys[0])
+    uses = [server.client.get(f"/engines/{key}/revisions").json()["items"] for key in keys[:2]]
+    assert [{"alias": "bygone", "revision": 1} in items for items in uses] == [True, False]
+
+
 def test_an_alias_moves_keeps_its_history_and_rolls_back(server, keys):
     old, new, ada = keys
     made = _put(server, "Detector:Prod", old, if_none_match="*")

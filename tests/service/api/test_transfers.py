@@ -136,3 +136,11 @@ def test_a_repeated_hit_shows_each_change_at_once(server):
     eventually(lambda: hit().status_code == 200)
     assert after_repeats(lambda: server.client.delete(f"/engines/{record['key']}")).status_code == 202
     eventually(lambda: hit().status_code == 200)
+
+
+def test_a_posted_blob_is_answered_with_its_digest(server):
+    content = models.as_bytes(models.images(1))
+    answers = [server.client.post("/blobs", content=content) for _ in range(2)]
+    blob = {"digest": models.digest(content), "size": len(content)}
+    assert [(it.status_code, it.json()) for it in answers] == [(201, blob), (200, blob)]
+    assert server.client.head(f"/blobs/{blob['digest']}").status_code == 200

@@ -16,6 +16,7 @@ from trtcache_service.api.bodies import json_body
 from trtcache_service.api.dependencies import Service
 from trtcache_service.api.from_memory import json_response, remember
 from trtcache_service.api.problems import documented
+from trtcache_service.engines.lifecycle.move_preview import MovePreview, preview_move
 
 router = APIRouter(prefix="/aliases", tags=["aliases"], responses=documented(422, 503))
 
@@ -41,6 +42,7 @@ async def _expected(
 AliasName = Annotated[str, Path(description="NAME or NAME:TAG.", examples=["detector:prod"])]
 Expected = Annotated[ExpectedState, Depends(_expected)]
 _Message = Annotated[str | None, Query(description="Why the alias moves. Its history keeps this.")]
+_Deleted = Annotated[bool, Query(description="Include a deleted alias, whose newest revision has no engines.")]
 _BODY = {"required": True, "content": {"application/json": {"schema": AliasRequest.model_json_schema()}}}
 
 
@@ -49,8 +51,8 @@ def _tag(response: Response, revision: int) -> None:
 
 
 @router.get("", summary="List aliases")
-def list_aliases(service: Service) -> Aliases:
-    return Aliases(items=service.aliases.all())
+def list_aliases(service: Service, deleted: _Deleted = False) -> Aliases:
+    return Aliases(items=service.aliases.all(deleted=deleted))
 
 
 @router.put(
@@ -69,6 +71,17 @@ async def put_alias(
     return alias
 
 
+@router.post(
+    "/{name}/preview",
+    summary="What each kind of node would get after a move, with no move",
+    responses=documented(404, 408, 409, 413),
+    openapi_extra={"requestBody": _BODY},
+)
+async def preview_alias(request: Request, service: Service, name: AliasName) -> MovePreview:
+    keys = (await json_body(request, service, AliasRequest)).alias_keys()
+    return await run_in_threadpool(preview_move, service.aliases, service.files, name, keys)
+
+
 @router.get(
     "/{name}", summary="The record of the engine that loads on a node", response_model=Record, responses=documented(404)
 )
@@ -83,8 +96,8 @@ def resolve_alias(
 
 
 @router.get("/{name}/history", summary="An alias, with all its engines and revisions", responses=documented(404))
-def get_alias_history(response: Response, service: Service, name: AliasName) -> Alias:
-    _tag(response, (alias := service.aliases.get(name)).revision)
+def get_alias_history(response: Response, service: Service, name: AliasName, deleted: _Deleted = False) -> Alias:
+    _tag(response, (alias := service.aliases.get(name, deleted=deleted)).revision)
     return alias
 
 

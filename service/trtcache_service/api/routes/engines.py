@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
 from trtcache.errors import TrtcacheError
@@ -25,6 +26,15 @@ from trtcache_service.api.problems import documented
 from trtcache_service.engines.submit_result import SubmitResult
 
 router = APIRouter(prefix="/engines", tags=["engines"], responses=documented(422, 503))
+
+
+class RevisionUse(BaseModel):
+    alias: str
+    revision: int
+
+
+class RevisionUses(BaseModel):
+    items: list[RevisionUse]
 
 
 @router.post(
@@ -124,6 +134,13 @@ def delete_engine(service: Service, key: Key) -> None:
 def cancel_build(service: Service, key: Key) -> Record:
     """With tokens it needs the scope admin, as it stops the build for everyone who waits for it."""
     return service.cancel(key)
+
+
+@router.get("/{key}/revisions", summary="The recent alias revisions that need this engine")
+def list_revisions(service: Service, key: Key) -> RevisionUses:
+    """It looks at each alias's newest revision and the ten before it, or at more if KEEP_REVISIONS is higher."""
+    found = service.aliases.revisions_with(key, max(service.settings.keep_revisions or 0, 10))
+    return RevisionUses(items=[RevisionUse(alias=name, revision=number) for name, number in found])
 
 
 @router.get("/{key}/diff/{other}", summary="How two engines differ", responses=documented(404, 409))
