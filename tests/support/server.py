@@ -71,9 +71,12 @@ class Server:
         found = re.search(r"http://127\.0\.0\.1:\d+", text)
         return "startup complete" in text and found and found[0]
 
-    def post(self, model, options=None, *, route="/engines", external=None, wait=150, dry_run=False, **parts):
-        files = [(name, (name, models.as_bytes(it))) for name, it in {"model": model, **parts}.items()]
-        files += [("external_data", (name, data)) for name, data in (external or {}).items()]
+    def post(
+        self, model, options=None, *, route="/engines", external=None, wait=150, dry_run=False, name="model", **parts
+    ):
+        files = [("model", (name, models.as_bytes(model)))]
+        files += [(part, (part, models.as_bytes(it))) for part, it in parts.items()]
+        files += [("external_data", (location, data)) for location, data in (external or {}).items()]
         data = {} if options is None else {"options": json.dumps(options)}
         return self.client.post(route, params={"wait": wait, "dry_run": dry_run}, files=files, data=data)
 

@@ -1,20 +1,28 @@
 // Routes by the URL's fragment, so that every view has a link while the server serves a single page.
 
-import { forgetToken } from "./service/token.js";
-import { h } from "./ui/dom.js";
+import { loadRights, rights } from "./service/rights.js";
+import { askForToken, forgetToken, token } from "./service/token.js";
+import { fill, h } from "./ui/dom.js";
+import { takeNotice } from "./ui/notice.js";
 import { failureBox } from "./ui/problem.js";
+import { aliasView } from "./views/alias.js";
 import { aliasesView } from "./views/aliases.js";
 import { buildView } from "./views/build.js";
 import { compareView } from "./views/compare.js";
 import { engineView } from "./views/engine.js";
 import { enginesView } from "./views/engines.js";
+import { importView } from "./views/import.js";
+import { moveView } from "./views/move.js";
 
 const ROUTES = [
   { pattern: /^\/?$/, view: enginesView, menu: "#/" },
   { pattern: /^\/engines\/(\w+)$/, view: engineView, menu: "#/" },
   { pattern: /^\/compare\/(\w+)\/(\w+)$/, view: compareView, menu: "#/" },
   { pattern: /^\/aliases$/, view: aliasesView, menu: "#/aliases" },
+  { pattern: /^\/aliases\/([\w.:%-]+)$/, view: aliasView, menu: "#/aliases" },
+  { pattern: /^\/move$/, view: moveView, menu: "#/aliases" },
   { pattern: /^\/build$/, view: buildView, menu: "#/build" },
+  { pattern: /^\/import$/, view: importView, menu: "#/import" },
 ];
 
 const main = document.querySelector("main");
@@ -35,17 +43,36 @@ async function show({ isNewPage = false } = {}) {
   const page = { signal, query: new URLSearchParams(search), reload: () => signal.aborted || show() };
   let content;
   try {
+    if (route) await loadRights(signal);
     content = route ? await route.view(page, ...path.match(route.pattern).slice(1)) : unknownPage();
   } catch (error) {
     content = failedPage(error, page);
   }
   if (signal.aborted) return;
   const hadFocus = main.contains(document.activeElement);
-  main.replaceChildren(content);
+  const notice = takeNotice();
+  fill(main, notice, content);
+  showToken();
   main.ariaBusy = null;
   document.title = `${main.querySelector("h1").textContent} · trtcache`;
-  if (isNewPage) scrollTo(0, 0);
-  if (isNewPage || hadFocus) main.focus({ preventScroll: true });
+  if (isNewPage || notice) scrollTo(0, 0);
+  if (isNewPage || hadFocus || notice) (notice ?? main).focus({ preventScroll: true });
+}
+
+function showToken() {
+  const change = async () => (await askForToken("The present token stays unless the new one works.")) && show();
+  const forget = () => {
+    forgetToken();
+    location.reload(); // Reloading clears any data that was fetched with the token.
+  };
+  const { name, scope } = rights();
+  const place = document.querySelector("#token");
+  place.hidden = !token();
+  if (!place.firstChild) {
+    const button = (label, onclick) => h("button", { type: "button", onclick }, label);
+    fill(place, h("span.muted"), button("Change token", change), button("Forget token", forget));
+  }
+  place.firstChild.textContent = name ? `${name} · ${scope}` : "";
 }
 
 function unknownPage() {
@@ -58,8 +85,4 @@ function failedPage(error, page) {
 }
 
 addEventListener("hashchange", () => show({ isNewPage: true }));
-document.querySelector("#forget-token").addEventListener("click", () => {
-  forgetToken();
-  location.reload(); // Reloading clears any data that was fetched with the token.
-});
 show();

@@ -43,8 +43,25 @@ def pair(browser, server):
     """One model in FP32 and in INT8, where repair leaves the layer `second` in float."""
     model, data = models.fragile()
     model.graph.output[0].name = model.graph.node[-1].output[0] = "y_of_pair"  # No other entry may be a nearer miss.
-    labels = {"model": "fragile.onnx", "suite": "web-pair"}
-    fp32 = server.build(model, {"labels": labels})
+    labels = {"suite": "web-pair"}
+    fp32 = server.build(model, {"labels": labels}, name="fragile.onnx")
     options = {"precision": "int8", "calibration": {"method": "percentile", "percentile": 99}, "labels": labels}
     options |= {"accuracy": {"min_cosine": 0.9}, "quantization": {"smoothing": False}}
-    return SimpleNamespace(model=model, data=data, fp32=fp32, int8=server.build(model, options, calibration_data=data))
+    return SimpleNamespace(
+        model=model, data=data, fp32=fp32, int8=server.build(model, options, calibration_data=data, name="fragile.onnx")
+    )
+
+
+@pytest.fixture(scope="package")
+def ranker(browser, server):
+    """The engines of a release: one model for the default GPUs, in FP16 and for 8.9 alone, and a different model."""
+
+    model = models.dense()
+    return SimpleNamespace(
+        model=model,
+        data=models.images(1).reshape(64, 32),
+        fp32=server.build(model, name="ranker.onnx"),
+        fp16=server.build(model, {"precision": "fp16", "labels": {"Team": "Web-Search"}}, name="ranker.onnx"),
+        ada=server.build(model, {"target": {"compute_capability": "8.9"}}, name="ranker.onnx"),
+        other=server.build(models.dense(), name="untrained.onnx"),
+    )

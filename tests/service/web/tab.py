@@ -8,13 +8,12 @@ from tests.support import models
 class Tab:
     def __init__(self, page):
         self.page = page
-        self._has_form = False
         self._faults, self._requests = [], []
         page.set_default_timeout(60_000)
         page.on("request", lambda request: self._requests.append(request.url))
         page.on("pageerror", lambda error: self._faults.append(str(error)))
         page.on("console", self._logged)
-        page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else self._alerted(dialog))
+        page.on("dialog", self._alerted)
 
     def begin(self, server):
         self.root = f"{str(server.client.base_url).rstrip('/')}/"
@@ -33,7 +32,9 @@ class Tab:
 
     def _logged(self, message):
         # The browser asks for the icon in its own time, outside of a test's routes, and even once that test has ended.
-        if message.type in ("error", "warning") and not message.location["url"].endswith("/icon.svg"):
+        # The page learns that a revision is not signed from a 404.
+        is_expected = re.search(r"/icon\.svg$|/attestation\?revision=", message.location["url"])
+        if message.type in ("error", "warning") and not is_expected:
             self._faults.append(message.text)
 
     def _alerted(self, dialog):
@@ -45,12 +46,14 @@ class Tab:
 
     def open_empty_form(self):
         self.open("build")
-        if self._has_form:
-            self.page.reload()
-        self._has_form = True
+        self.page.reload()
 
     def open_engine(self, record):
         self.open(f"engines/{record['key']}")
+
+    def open_alias(self, name):
+        self.open(f"aliases/{name}")
+        self.role("heading", name).wait_for()
 
     def role(self, role, name=None):
         return self.page.get_by_role(role, name=name, exact=True)
@@ -67,6 +70,23 @@ class Tab:
 
     def press(self, button):
         self.role("button", button).click()
+
+    def confirm(self, button):
+        self.role("dialog").get_by_role("button", name=button, exact=True).click()
+
+    def tab_to(self, control):
+        """Presses the Tab key until the control has the focus."""
+        control.wait_for()
+        for _ in range(100):
+            if control.evaluate("(it) => it === document.activeElement"):
+                return
+            self.page.keyboard.press("Tab")
+        raise AssertionError("the Tab key does not reach the control")
+
+    def is_on_screen(self, control):
+        box, screen = control.bounding_box(), self.page.viewport_size
+        fits = [(box["x"], box["width"], screen["width"]), (box["y"], box["height"], screen["height"])]
+        return all(start >= -1 and start + size <= limit + 1 for start, size, limit in fits)
 
     def choose_file(self, part, name, content):
         file = {"name": name, "mimeType": "application/octet-stream", "buffer": models.as_bytes(content)}

@@ -11,6 +11,7 @@ _MODEL, _INPUT, _TENSOR, _LAYER, _KEPT, _LABEL = (
     f"<img src=x onerror=alert('{what}')>&amp;</td>{'w' * 60}"
     for what in ("model", "input", "tensor", "layer", "kept", "label")
 )
+_MODEL = _MODEL.replace("/", "")  # A file's name has no slash.
 
 # The least contrast, as WCAG counts it, of any text against the nearest background behind it.
 _LEAST_CONTRAST = """() => {
@@ -38,11 +39,11 @@ def marked(browser, server):
     weights = [models.weight(name, 32, 32, 1, 1) for name in ("w1", "w2")]
     model = models.model(nodes, [models.tensor(_INPUT, ["n", 32, 8, 8])], [models.tensor("__proto__", None)], weights)
     options = models.batches(_INPUT, 1, 2, 32, 8, 8) | {"precision": "int8", "keep_float": [_KEPT]}
-    options["labels"] = {"model": _MODEL, "<b>": _LABEL}
-    return model, server.build(model, options, calibration_data=models.images())
+    options["labels"] = {"<b>": _LABEL}
+    return model, server.build(model, options, calibration_data=models.images(), name=_MODEL)
 
 
-def views(tab, marked, pair):
+def views(tab, server, marked, pair):
     """Opens each view in turn, with all its details, and yields the names that it must show."""
     model, record = marked
     tab.open(f"?q={record['key']}")
@@ -62,17 +63,36 @@ def views(tab, marked, pair):
     tab.rows("Layers that differ").first.wait_for()
     yield [_MODEL, _INPUT, _LAYER]
 
+    for key in (pair.fp32["key"], record["key"]):
+        server.client.put("/aliases/web-marked", json={"keys": [key], "message": _LABEL}).raise_for_status()
+    tab.open("aliases")
+    tab.rows("Aliases").first.wait_for()
+    yield [_MODEL]
+
+    tab.open_alias("web-marked")
+    expect(tab.page.get_by_text("Not signed")).to_have_count(2)
+    yield [_MODEL, _LABEL]
+
+    tab.open(f"move?alias=web-marked&add={pair.fp32['key']}")
+    tab.rows("Before and after").first.wait_for()
+    yield [_MODEL]
+
+    tab.open("import")
+    tab.choose_file("engine", "model.engine", b"plan")
+    tab.section("Where the plan loads").wait_for()
+    yield []
+
     tab.expected_statuses = {422}
     tab.open_empty_form()
-    tab.choose_file("model", _MODEL.replace("/", ""), model)
+    tab.choose_file("model", _MODEL, model)
     tab.press("Build")
     tab.role("alert").wait_for()
-    yield [_MODEL.replace("/", ""), _INPUT]
+    yield [_INPUT]
 
 
-def test_markup_in_names_stays_text_and_is_legible_on_a_phone(tab, marked, pair):
+def test_markup_in_names_stays_text_and_is_legible_on_a_phone(tab, server, marked, pair):
     tab.page.set_viewport_size({"width": 360, "height": 700})
-    for names in views(tab, marked, pair):
+    for names in views(tab, server, marked, pair):
         text = tab.role("main").text_content()
         assert [name for name in names if name not in text] == []
         assert tab.page.locator("main img, main script").count() == 0

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from tests.support import models
+
 expect = pytest.importorskip("playwright.sync_api").expect
 
 
@@ -25,7 +27,7 @@ def test_search_and_filters_narrow_the_list_and_are_kept_in_the_url(tab, pair):
     tab.page.go_back()
     expect(rows).to_have_text([re.compile(keys[0])])
 
-    tab.role("searchbox", "Target").fill("9.9")
+    tab.role("searchbox", "Loads on").fill("9.9")
     expect(tab.page.get_by_text("No engine matches.")).to_be_visible()
 
 
@@ -82,3 +84,53 @@ def test_a_proxys_error_page_is_shown_and_can_be_tried_again(tab, pair):
     expect(tab.role("alert")).to_contain_text("status 502, and is not one of trtcache's: <h1>Bad Gateway</h1>")
     tab.press("Try again")
     expect(tab.section("Hit rate")).to_be_visible()
+
+
+def test_every_word_matches_in_any_case_and_a_target_means_loads_there(tab, server, ranker):
+    server.client.put("/aliases/web-search:prod", json={"keys": [ranker.ada["key"]]}).raise_for_status()
+    server.client.put(f"/engines/{ranker.fp16['key']}/pin").raise_for_status()
+    graph = f"?graph_hash={ranker.fp32['graph_hash']}"
+    tab.open(graph)
+
+    def shows(*records):
+        expect(tab.role("status", "Count")).to_have_text(re.compile(f"^{len(records)} engines?$"))
+        expect(tab.rows("Engines")).to_contain_text([it["key"][:12] for it in records])
+
+    for box, text, found in [
+        ("Search engines", "Ranker FP16", [ranker.fp16]),
+        ("Search engines", "model", []),
+        ("Search engines", "web-search:prod", [ranker.ada]),
+        ("Search engines", "", [ranker.ada, ranker.fp16, ranker.fp32]),
+        ("Loads on", "8.6", [ranker.fp16, ranker.fp32]),
+        ("Loads on", "sm_89", [ranker.ada, ranker.fp16, ranker.fp32]),
+        ("Label", "team=web-search", [ranker.fp16]),
+        ("Label", "", [ranker.ada, ranker.fp16, ranker.fp32]),
+    ]:
+        tab.role("searchbox", box).fill(text)
+        shows(*found)
+    tab.role("checkbox", "Pinned").check()
+    shows(ranker.fp16)
+    server.client.delete(f"/engines/{ranker.fp16['key']}/pin").raise_for_status()
+
+
+def test_newer_goes_back_one_page_after_a_reload(tab, ranker):
+    tab.open(f"?graph_hash={ranker.fp32['graph_hash']}&limit=1")
+    for record in (ranker.fp16, ranker.fp32):
+        tab.press("Older")
+        expect(tab.rows("Engines")).to_contain_text([record["key"][:12]])
+    tab.page.reload()
+    tab.press("Newer")
+    expect(tab.rows("Engines")).to_contain_text([ranker.fp16["key"][:12]])
+    expect(tab.role("status", "Count")).to_have_text("3 engines")
+
+
+def test_a_deleted_engine_is_no_longer_ticked(tab, server):
+    short = (record := server.build(models.dense()))["key"][:12]
+    tab.open(f"?q={short}")
+    tab.page.reload()  # This forgets what other tests have ticked.
+    tab.role("checkbox", f"Compare {short}").check()
+    expect(tab.page.get_by_text(f"Tick another to compare with {short}")).to_be_visible()
+    tab.open_engine(record)
+    tab.press("Delete")
+    tab.confirm("Delete")
+    expect(tab.page.get_by_text("Tick two to compare")).to_be_visible()

@@ -107,45 +107,71 @@ def test_an_entry_with_no_info_file_has_its_profiles_and_its_log(tab, server):
     tab.press("Pin")
     expect(tab.role("button", "Unpin")).to_be_visible()
     tab.press("Delete")
-    expect(tab.role("alert")).to_contain_text(server.client.delete(record["links"]["self"]).json()["detail"])
-    tab.press("Unpin")
+    tab.confirm("Delete")
+    refusal = server.client.delete(record["links"]["self"]).json()
+    expect(tab.role("alert")).to_contain_text(refusal["detail"])
+    expect(tab.role("alert")).not_to_contain_text(refusal["hint"])
+    tab.press(f"Unpin {record['key'][:12]}")
     expect(tab.role("button", "Pin")).to_be_visible()
     tab.press("Delete")
+    tab.confirm("Delete")
     expect(tab.section("Hit rate")).to_be_visible()
     tab.page.go_back()
     expect(tab.role("alert")).to_contain_text(server.get(record).json()["detail"])
 
 
-def test_an_alias_is_pointed_moved_and_rolled_back(tab, server, pair):
-    for record in (pair.fp32, pair.int8):
-        tab.open_engine(record)
-        expect(tab.section("Engine")).to_contain_text(record["key"])
-        tab.press("Alias…")
-        tab.page.keyboard.type("Web:Prod\n")
-        expect(tab.role("link", "web:prod")).to_be_visible()
-    assert server.client.get("/aliases/web:prod").json()["key"] == pair.int8["key"]
+def test_the_source_is_shown_and_a_hit_under_another_name_leaves_it(tab, pair):
+    tab.open_empty_form()
+    tab.choose_file("model", "copy-of-fragile.onnx", pair.model)
+    tab.press("Build")
+    expect(tab.page.get_by_text("A hit: this engine was in the cache")).to_be_visible()
+    expect(tab.role("heading", "fragile.onnx")).to_be_visible()
+    expect(tab.role("main")).not_to_contain_text("copy-of")
 
-    tab.role("link", "web:prod").click()
-    row = tab.rows("Aliases").filter(has_text="web:prod")
-    row.get_by_text("History").click()
-    tab.press("Roll back")
-    expect(row.get_by_role("link")).to_have_text([pair.fp32["key"][:12]])
-    assert server.client.get("/aliases/web:prod").json()["key"] == pair.fp32["key"]
-
-    tab.expected_statuses = {412}
-    server.client.put("/aliases/web:prod", json={"keys": [pair.int8["key"]]}).raise_for_status()
-    row.get_by_role("button", name="Delete").click()
-    expect(tab.role("alert")).to_contain_text("precondition_failed")
-    server.client.delete("/aliases/web:prod").raise_for_status()
+    tab.open_engine(pair.int8)
+    model, data = (models.digest(it)[:19] for it in (pair.model, pair.data))
+    shown = f"fragile.onnx {model}.*{data}.*Built bya request without a token.*Kept.*Not signed"
+    expect(tab.section("Source")).to_contain_text(re.compile(shown))
 
 
-def test_a_partitioned_model_lists_its_parts(tab, server):
+def test_an_engine_is_rebuilt_for_another_gpu(tab, ranker):
+    tab.open_engine(ranker.fp32)
+    tab.press("Rebuild…")
+    tab.press("Rebuild")
+    expect(tab.role("status").filter(has_text="this same engine")).to_be_visible()
+    tab.role("checkbox", "8.9").check()
+    tab.press("Ask without building")
+    expect(tab.section("Rebuild").get_by_role("status")).to_have_text(f"In the cache: {ranker.ada['key'][:12]}")
+    tab.press("Rebuild")
+    expect(tab.section("Engine")).to_contain_text(ranker.ada["key"])
+    expect(tab.page.get_by_text(f"This is the rebuild of {ranker.fp32['key'][:12]}")).to_be_visible()
+
+
+def test_the_outputs_of_two_engines_are_compared_on_data(tab, ranker):
+    tab.open(f"compare/{ranker.fp32['key']}/{ranker.fp16['key']}")
+    tab.choose_file("validation_data", "samples.npy", ranker.data)
+    tab.press("Compare outputs")
+    expect(tab.rows("Compared outputs")).to_have_text([re.compile(r"y.*(0\.9999|1\.0000)")])
+
+
+def test_a_failed_download_shows_its_error_beside_its_button(tab, pair):
+    tab.expected_statuses = {404}
+    gone = {"code": "not_found", "detail": "The table is gone.", "retryable": False}
+    tab.page.route("**/calibration?format=*", lambda it: it.fulfill(status=404, json=gone))
+    tab.open_engine(pair.int8)
+    tab.rows("Layers").first.wait_for()
+    tab.press("TensorRT table")
+    expect(alert := tab.section("Calibration").get_by_role("alert")).to_contain_text("The table is gone.")
+    assert tab.is_on_screen(alert)
+
+
+def test_a_partitioned_model_lists_its_parts_and_they_are_marked(tab, server):
     nodes = [
         helper.make_node("MatMul", ["x", "w"], ["h"], name="fc"),
         helper.make_node("Det", ["h"], ["y"], name="determinant"),
     ]
     model = models.model(nodes, [models.tensor("x", [4, 4])], [models.tensor("y", [])], [models.weight("w", 4, 4)])
-    record = server.build(model, {"partition": True, "partition_min_nodes": 1})
+    record = server.build(model, {"partition": True, "partition_min_nodes": 1}, name="whole.onnx")
     engine, rest = record["parts"]
     tab.open_engine(record)
     expect(tab.rows("Parts")).to_contain_text([engine["key"][:12], rest["reasons"][0]["reason"]])
@@ -153,8 +179,16 @@ def test_a_partitioned_model_lists_its_parts(tab, server):
     with tab.page.expect_download() as started:
         tab.rows("Parts").last.get_by_role("button", name="ONNX").click()
     assert started.value.path().read_bytes() == server.client.get(rest["links"]["model"]).content
+    expect(tab.role("button", "Alias or promote…")).to_be_enabled()
     tab.rows("Parts").get_by_role("link").click()
     expect(tab.rows("Layers").first).to_be_visible()
+    expect(tab.role("heading", "whole.onnx, part 0")).to_be_visible()
+    expect(tab.role("button", "Download this part")).to_be_visible()
+    expect(tab.page.get_by_role("button", name=re.compile("Download engine|Alias|Export"))).to_have_count(0)
+
+    tab.open(f"?q={engine['key']}")
+    tab.rows("Engines").get_by_role("link", name="part of whole.onnx").click()
+    assert tab.shown_key() == record["key"]
 
 
 def test_the_badge_names_the_type_of_all_that_is_not_int8(tab, server, pair):
@@ -176,5 +210,6 @@ def test_cancelling_a_build_that_has_just_ended_keeps_its_engine(tab, server, pa
     tab.expected_statuses.add(409)
     tab.open_engine(stale)
     tab.press("Cancel build")
+    tab.confirm("Cancel build")
     expect(tab.role("alert")).to_contain_text("nothing to cancel")
     assert server.get(stale).json()["status"] == "ready"

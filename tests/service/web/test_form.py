@@ -29,9 +29,8 @@ def test_a_build_with_every_file_and_the_suggested_profile(tab, server):
     tab.press("Build")
 
     expect(tab.role("alert")).to_contain_text("no range for the dimension 'batch'")
-    tab.press("Use the suggested profile")
-    expect(tab.role("textbox", "max")).to_have_value("8x32x8x8")
-    tab.role("textbox", "max").fill("[4, 32, 8, 8]")
+    expect(tab.role("textbox", "max")).to_have_value("8")
+    tab.role("textbox", "max").fill("4")
     tab.press("Ask without building")
     expect(tab.role("status")).to_contain_text("Not in the cache")
     tab.press("Build")
@@ -49,7 +48,7 @@ def test_a_build_with_every_file_and_the_suggested_profile(tab, server):
     }
     hit = server.post(model, options, external={"weights.bin": weights}, **files).json()
     assert (hit["key"], hit["cached"]) == (tab.shown_key(), True)
-    assert hit["labels"] == {"model": "détecteur.onnx", "team": "vision", "note": "a=b", "from": "json"}
+    assert hit["labels"] == {"team": "vision", "note": "a=b", "from": "json"}
 
     tab.role("link", "Build").click()  # the form is as it was left
     tab.press("Build")
@@ -89,7 +88,64 @@ def test_faults_in_the_fields_are_named(tab, server, tmp_path):
     expect(tab.role("alert")).to_contain_text('The min of "x" is "1x". Write it as 1x3x224x224.')
 
 
-def test_a_failed_build_shows_its_problem_and_its_log(tab, server):
+def test_each_dimension_is_asked_for_once_and_only_the_batch_is_suggested(tab):
+    shape = ["batch", 3, "height", "width"]
+    inputs = [models.tensor("a", shape), models.tensor("b", shape)]
+    model = models.model([helper.make_node("Add", ["a", "b"], ["y"])], inputs, [models.tensor("y", shape)])
+    tab.expected_statuses = {422}
+    tab.open_empty_form()
+    tab.choose_file("model", "sum.onnx", model)
+    tab.press("Ask without building")
+    expect(tab.role("alert")).to_contain_text("Fill in the rows under “Profile”")
+    expect(tab.role("alert")).not_to_contain_text('"dims"')
+    values = tab.section("Profile").get_by_role("textbox").evaluate_all("all => all.map((it) => it.value)")
+    assert values == ["batch", "1", "1", "8", "height", "", "", "", "width", "", "", ""]
+
+    for key in ("3", "2", "Tab", "Tab", "6", "4"):  # The focus is in the first empty row.
+        tab.page.keyboard.press(key)
+    tab.role("group", "Dimension width").get_by_role("textbox", name="max").fill("48")
+    sent = json.loads(tab.role("group", "Options as they are sent").inner_text())
+    assert sent == {"dims": {"batch": [1, 1, 8], "height": [32, 64], "width": [48]}}
+    tab.press("Ask without building")
+    expect(tab.role("status")).to_contain_text("Not in the cache")
+
+
+def test_answers_and_errors_are_cleared_when_another_model_is_chosen(tab, pair):
+    tab.expected_statuses = {422}
+    tab.open_empty_form()
+    tab.choose_file("model", "fragile.onnx", pair.model)
+    tab.press("Ask without building")
+    expect(tab.role("status")).to_contain_text("In the cache")
+    tab.choose_file("model", "dynamic.onnx", models.dense("batch"))
+    expect(tab.role("status")).to_have_count(0)
+    tab.press("Ask without building")
+    expect(tab.role("alert")).to_contain_text("profile_required")
+    tab.choose_file("model", "fragile.onnx", pair.model)
+    expect(tab.role("alert")).to_have_count(0)
+    expect(tab.role("group", "Options as they are sent")).to_have_text("{}")
+
+
+@pytest.mark.parametrize(
+    ("precision", "fields", "options"),
+    [
+        ("fp8", {"Other layers": "fp16"}, {"remainder": "fp16"}),
+        ("int4", {"Block size": "32"}, {"quantization": {"block_size": 32}}),
+        ("int8", {"Smoothing": "off"}, {"remainder": "auto", "quantization": {"smoothing": False}}),
+    ],
+)
+def test_quantized_precisions_ask_for_the_same_key_as_the_api(tab, server, precision, fields, options):
+    model, data = models.dense(), models.images(1).reshape(64, 32)
+    tab.open_empty_form()
+    tab.choose_file("model", "dense.onnx", model)
+    tab.choose_file("calibration_data", "samples.npy", data)
+    for label, value in {"Precision": precision, **fields}.items():
+        tab.field(label).select_option(value)
+    tab.press("Ask without building")
+    planned = server.post(model, options | {"precision": precision}, calibration_data=data, dry_run=True).json()
+    expect(tab.role("status")).to_contain_text(planned["key"])
+
+
+def test_a_failed_build_shows_its_problem_and_can_be_edited_with_its_files(tab, server):
     nodes = [helper.make_node("Det", ["x"], ["y"], name="determinant")]
     tab.open_empty_form()
     tab.choose_file("model", "det.onnx", models.model(nodes, [models.tensor("x", [7, 7])], [models.tensor("y", [])]))
@@ -97,6 +153,23 @@ def test_a_failed_build_shows_its_problem_and_its_log(tab, server):
     error = server.get({"key": tab.shown_key()}, params={"wait": 120}).json()["error"]
     expect(tab.role("alert")).to_contain_text(error["code"] + error["detail"])
     expect(tab.role("group", "Messages")).to_contain_text("Step: parse")
+    tab.press("Edit and try again")
+    expect(tab.field("Model")).to_have_value(re.compile("det.onnx$"))
+
+
+def test_an_error_names_the_forms_fields_and_another_callers_request_can_be_edited(tab, server):
+    model, data = models.fragile()
+    options = {"precision": "int8", "accuracy": {"on_miss": "fail"}, "quantization": {"smoothing": False}}
+    options |= {"target": {"compute_capability": "8.9"}, "builder": {"tf32": False}, "labels": {"by": "ci"}}
+    failure = server.post(model, options, calibration_data=data, name="brittle.onnx").json()
+    assert "accuracy.on_miss" in failure["detail"]
+    tab.open_engine(failure)
+    expect(tab.role("alert").locator(".detail")).to_contain_text("set “If accuracy is missed” to warn")
+    tab.press("Edit and try again")
+    expect(tab.role("status")).to_contain_text("Choose the files again: Model (brittle.onnx), Calibration data")
+    expect(tab.field("If accuracy is missed")).to_have_value("fail")
+    sent = json.loads(tab.role("group", "Options as they are sent").inner_text())
+    assert sent == options | {"remainder": "fp32", "target": {"compute_capability": ["8.9"]}}
 
 
 def test_a_build_can_be_cancelled(tab, server):
@@ -104,5 +177,6 @@ def test_a_build_can_be_cancelled(tab, server):
         tab.open_engine(record := post(wait=0).json())
         expect(tab.section("Progress")).to_be_visible()
         tab.press("Cancel build")
+        tab.confirm("Cancel build")
         expect(tab.role("button", "Delete")).to_be_visible()
         assert server.get(record).json()["status"] == "cancelled"

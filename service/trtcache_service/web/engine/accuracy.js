@@ -87,6 +87,6 @@ function samples({ samples: many, data }) {
   return data === "random" ? "random inputs" : `${counted(many, "sample")} of the ${data.replace("_", " ")}`;
 }
 
-function outputs(label, { outputs: rows }) {
+export function outputs(label, { outputs: rows }) {
   return rows.length > 0 && longTable(label, OUTPUT_COLUMNS, rows, { text: ({ name }) => name, pageSize: 8 });
 }

@@ -17,13 +17,15 @@ const FORMS = [
   ["ONNX Runtime", "ort", "flatbuffers"],
 ];
 
-export function calibrationSection({ calibration, links }, outlet, signal) {
+export function calibrationSection({ calibration, links }, signal) {
+  const outlet = h("div.stack");
   const path = `${links.calibration}/histograms`;
   const download = ([label, format, suffix]) =>
     downloadButton(label, `${links.calibration}?format=${format}`, `trt_calib_${calibration.key}.${suffix}`, outlet);
   return section(
     "Calibration",
     h("div.row", h("p", origin(calibration)), h("span.row.end", FORMS.map(download))),
+    outlet,
     later(getJson(path, signal).then((first) => browser(path, first, calibration, signal))),
   );
 }

@@ -1,5 +1,6 @@
 // Shows a job's progress live, and redraws the page when the job's status changes.
 
+import { getJson } from "../service/api.js";
 import { events, repeat } from "../service/live.js";
 import { fill, h } from "../ui/dom.js";
 import { duration } from "../ui/format.js";
@@ -21,7 +22,7 @@ const STEPS = {
 
 export function progressSection(record, { signal, reload }) {
   const steps = h("ol.steps", { "aria-label": "Steps so far" });
-  const current = h("b", { role: "status" }, record.status === "queued" ? "Waiting for a free builder" : "Starting");
+  const current = h("b", { role: "status" }, record.status === "queued" ? waiting(record) : "Starting");
   const phase = h("span.muted");
   const elapsed = h("span.muted.end");
   const bar = h("progress", { "aria-label": "Progress of this step" });
@@ -50,10 +51,22 @@ export function progressSection(record, { signal, reload }) {
     elapsed.textContent = `${duration(Math.max(Math.round((Date.now() - new Date(record.created_at)) / 1000), 0))} since it was accepted`;
   }
 
+  // The stream has no event for a new place in the queue, so a queued job's record is polled.
+  async function showPlace() {
+    const latest = await getJson(record.links.self, signal);
+    if (latest.status === "queued" && current.textContent !== waiting(latest)) current.textContent = waiting(latest);
+  }
+
   let connections = 0;
   const showFailure = (error) => fill(outlet, failureBox(error));
   // Reconnect after two seconds, because a restart of the service ends the stream.
   repeat(signal, () => (connections++ ? 2 : 0), follow, showFailure);
   repeat(signal, () => 1, tick, showFailure);
+  if (record.status === "queued") repeat(signal, () => 2, showPlace, showFailure);
   return section("Progress", h("p.row", current, phase, elapsed), bar, steps, outlet);
+}
+
+function waiting({ queue_position: place }) {
+  const ahead = place > 1 ? `, at place ${place} in the queue` : ", next in the queue";
+  return `Waiting for a free builder${place ? ahead : ""}`;
 }

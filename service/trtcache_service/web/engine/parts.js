@@ -7,7 +7,8 @@ import { precisionTag } from "../ui/precisions.js";
 import { longTable } from "../ui/table.js";
 import { disclosure, keyLink, note, section } from "../ui/widgets.js";
 
-export function partsSection({ parts, status }, outlet) {
+export function partsSection({ parts, status }) {
+  const outlet = h("div.stack");
   const model = ({ index, links }) => [
     links.blob && [downloadButton("Engine", links.blob, `part-${index}.engine`, outlet), " "],
     links.model && downloadButton("ONNX", links.model, `part-${index}.onnx`, outlet),
@@ -27,6 +28,7 @@ export function partsSection({ parts, status }, outlet) {
     note("Run in this order, they give the model's outputs. Each engine has a page of its own."),
     status === "absent" && h("p.box.warning", "The engine of a part is gone. The same request builds it again."),
     longTable("Parts", columns, parts, { text }),
+    outlet,
   );
 }
 

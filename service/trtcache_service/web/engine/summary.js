@@ -15,7 +15,7 @@ export function summarySection(record, info) {
   );
   const list = facts(
     ["Key", whole(record.key)],
-    ["Graph", sameGraph],
+    !record.source?.imported && ["Graph", sameGraph],
     engine && ["SHA-256", whole(engine.sha256)],
     ["Loads in", `${library(target)} on ${target.platform}${target.cuda ? `, CUDA ${target.cuda}` : ""}`],
     ["GPUs", hardware(record) + (target.sm_count ? `, ${target.sm_count} SMs` : "")],
@@ -23,8 +23,8 @@ export function summarySection(record, info) {
       "Size",
       [bytes(engine.size), !engine.kept && " · not kept: it can be downloaded for ten minutes after the build"],
     ],
-    record.build_seconds == null
-      ? ["Accepted", time(record.created_at)]
+    record.build_seconds == null || record.source?.imported
+      ? [record.source?.imported ? "Imported" : "Accepted", time(record.created_at)]
       : ["Built", [time(record.created_at), ` in ${duration(record.build_seconds)}`]],
   );
   // A failure to load the engine info is ignored here, because the layers section reports it.
@@ -35,14 +35,15 @@ export function summarySection(record, info) {
   return section("Engine", list);
 }
 
-function builtWith({ memory, plugins, options }) {
+// The info of an imported engine lacks these members.
+function builtWith({ memory = {}, plugins = [], options }) {
   const used = Object.entries(memory).filter(([, size]) => size > 0);
   const sizes = used.map(([name, size]) => `${name.replace(/_bytes$/, "").replaceAll("_", " ")} ${bytes(size)}`);
   const isSet = (value) => value !== null && value !== false && JSON.stringify(value) !== "{}";
   const setting = ([name, value]) => (value === true ? name : `${name} ${JSON.stringify(value)}`);
   return facts(
     sizes.length > 0 && ["Memory", sizes.join(" · ")],
-    [
+    options?.builder && [
       "Builder",
       Object.entries(options.builder)
         .filter(([, value]) => isSet(value))

@@ -1,23 +1,20 @@
 // The build form's fields for common options, and a JSON field for all other options.
 
-import { fill, h } from "../ui/dom.js";
-import { hardware, indented, library } from "../ui/format.js";
+import { h } from "../ui/dom.js";
+import { indented } from "../ui/format.js";
 import { field, select } from "../ui/widgets.js";
-import { invalid, profileEditor } from "./profiles.js";
+import { profileEditor } from "./profiles.js";
+import { targetChoice } from "./target.js";
+import { labelsOf, lines, merged, parsed, pruned } from "./values.js";
 
 const QUANTIZED = ["int8", "fp8", "int4"];
 
-const isObject = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
+// Returns a <select> element whose first value is the service's default, and so is not sent.
 const choice = (...values) =>
   select(
     {},
     values.map((value, index) => [index ? value : "", value]),
   );
-const lines = (text) =>
-  text
-    .split("\n")
-    .map((line) => line.trim())
-    .filter(Boolean);
 
 // Creates the option fields. A field is not sent if it has its default value or does not apply to the precision.
 export function optionFields(targets, onChange) {
@@ -59,7 +56,7 @@ export function optionFields(targets, onChange) {
     minCosine.disabled = !precision.value; // Otherwise an invalid value in the hidden field would block the form.
   }
 
-  function read(modelName) {
+  function read() {
     const value = (control) => (control.closest("[hidden]") ? "" : control.value);
     const numeric = (control) => (value(control) ? Number(control.value) : undefined);
     const fromFields = pruned({
@@ -69,27 +66,46 @@ export function optionFields(targets, onChange) {
       quantization: { smoothing: value(smoothing) ? false : undefined, block_size: numeric(blockSize) },
       accuracy: { min_cosine: numeric(minCosine), on_miss: value(onMiss) },
       keep_float: lines(value(keepFloat)),
-      profiles: profile.read(),
       target: target.read(),
       builder: { optimization_level: numeric(level) },
       partition: partition.checked || undefined,
     });
-    const named = { ...(modelName && { model: modelName }), ...Object.fromEntries(lines(labels.value).map(label)) };
-    return merged({ ...fromFields, ...(Object.keys(named).length && { labels: named }) }, parsed(json.value));
+    const named = labelsOf(labels.value);
+    const all = { ...fromFields, ...profile.read(), ...(Object.keys(named).length && { labels: named }) };
+    return merged(all, parsed(json.value));
   }
 
-  // Fills in suggested profiles. Profiles in the JSON field override the profile rows, so if the JSON field has any,
-  // the suggestion goes there.
-  function useProfiles(profiles) {
-    const given = parsed(json.value);
-    if ("profiles" in given) {
-      const completed = given.profiles?.length > 1 ? given.profiles.map((it) => ({ ...profiles[0], ...it })) : profiles;
-      json.value = indented({ ...given, profiles: completed });
-      json.focus();
-    } else {
-      profile.set(profiles[0]);
+  // Fills an empty form with an earlier request's options. What no field can show goes into the JSON field.
+  function load(options, givenLabels) {
+    const rest = structuredClone(options);
+
+    // Moves one option into its field, unless the field is hidden or lacks that value.
+    function take(control, group, name, textOf = String) {
+      if (group?.[name] === undefined || control.closest("[hidden]")) return;
+      const text = textOf(group[name]);
+      if (control.options && ![...control.options].some(({ value }) => value === text)) return;
+      control.value = text;
+      delete group[name];
     }
-    onChange();
+
+    take(precision, rest, "precision");
+    adapt();
+    if (precision.value === "int8") remainder.value = "fp32"; // A stored request leaves the API's default out.
+    take(remainder, rest, "remainder");
+    take(method, rest.calibration, "method");
+    take(smoothing, rest.quantization, "smoothing", (isOn) => (isOn ? "" : "off"));
+    take(blockSize, rest.quantization, "block_size");
+    take(minCosine, rest.accuracy, "min_cosine");
+    take(onMiss, rest.accuracy, "on_miss");
+    take(level, rest.builder, "optimization_level");
+    take(keepFloat, rest, "keep_float", (names) => names.join("\n"));
+    partition.checked = Boolean(rest.partition);
+    labels.value = Object.entries(givenLabels)
+      .map((pair) => pair.join("="))
+      .join("\n");
+    const { profiles, ...others } = profile.load(rest);
+    const left = { ...pruned({ ...others, partition: undefined, target: target.load(rest.target ?? {}) }), profiles };
+    json.value = JSON.stringify(left) === "{}" ? "" : indented(JSON.parse(JSON.stringify(left)));
   }
 
   precision.addEventListener("change", adapt);
@@ -101,67 +117,5 @@ export function optionFields(targets, onChange) {
     h("label.row.tight", partition, "Build the supported parts of a model that is not wholly supported"),
   ];
   const more = field("More options, as JSON", json, "Any option of the API. These win over the fields above.");
-  return { general, profile: profile.element, more, read, useProfiles };
-}
-
-// Creates the target selector. Classic TensorRT builds only for an installed GPU, while TensorRT-RTX builds for any
-// compute capability that it supports.
-function targetChoice(targets) {
-  const name = (it) => `${library(it)} on ${it.platform}${it.gpu ? `, ${hardware({ target: it })}` : ""}`;
-  const which = select(
-    { onchange: offer },
-    targets.map((it, index) => [String(index), name(it)]),
-  );
-  const boxes = h("fieldset.row");
-
-  function offer() {
-    const target = targets[which.value];
-    const box = (value) => h("label.row.tight", h("input", { type: "checkbox", value }), value);
-    boxes.hidden = !target || Boolean(target.gpu);
-    fill(
-      boxes,
-      h("legend", "Compute capabilities, if not TensorRT's default set"),
-      !boxes.hidden && target.compute_capability.map(box),
-    );
-  }
-
-  offer();
-  return {
-    element: [targets.length > 0 && field("Target", which), boxes],
-    read: () => ({
-      ...(targets.length > 1 && { backend: targets[which.value].backend, gpu: targets[which.value].gpu }),
-      compute_capability: [...boxes.querySelectorAll(":checked")].map(({ value }) => value),
-    }),
-  };
-}
-
-function label(line) {
-  const [name, ...value] = line.split("=");
-  return [name.trim(), value.join("=").trim()];
-}
-
-function parsed(text) {
-  let value;
-  try {
-    value = JSON.parse(text.trim() || "{}");
-  } catch (error) {
-    throw invalid(`The JSON field cannot be read: ${error.message}`);
-  }
-  if (!isObject(value)) throw invalid("The JSON field must hold an object, in braces.");
-  return value;
-}
-
-function pruned(options) {
-  const isEmpty = (value) =>
-    value === undefined || value === "" || (typeof value === "object" && Object.keys(value).length === 0);
-  const members = Object.entries(options).map(([name, value]) => [name, isObject(value) ? pruned(value) : value]);
-  return Object.fromEntries(members.filter(([, value]) => !isEmpty(value)));
-}
-
-function merged(base, over) {
-  const join = ([name, value]) => [
-    name,
-    Object.hasOwn(base, name) && isObject(base[name]) && isObject(value) ? merged(base[name], value) : value,
-  ];
-  return { ...base, ...Object.fromEntries(Object.entries(over).map(join)) };
+  return { general, profile, more, read, load };
 }

@@ -22,8 +22,16 @@ export async function getJson(path, signal) {
   return JSON.parse(await getText(path, signal));
 }
 
-// Posts a form and resolves to the JSON response. It uses XMLHttpRequest because fetch reports no upload progress.
-export function upload(path, form, signal, onProgress) {
+// Sends a JSON body, if there is one, and resolves to the JSON response or to null.
+export async function sendJson(method, path, body, { headers, signal } = {}) {
+  const content = body && { body: JSON.stringify(body), headers: { ...headers, "Content-Type": "application/json" } };
+  const text = await reaching((await request(path, { method, headers, signal, ...content })).text());
+  return text ? JSON.parse(text) : null;
+}
+
+// Posts a form or a file, and resolves to the JSON response. It uses XMLHttpRequest because fetch reports no upload
+// progress.
+export function upload(path, body, signal, onProgress) {
   const send = (authorization) =>
     new Promise((resolve, reject) => {
       signal.throwIfAborted();
@@ -38,7 +46,7 @@ export function upload(path, form, signal, onProgress) {
       sender.onerror = () => reject(Problem.unreachable());
       sender.onabort = () => reject(signal.reason);
       signal.addEventListener("abort", () => sender.abort());
-      sender.send(form);
+      sender.send(body);
     });
   return withToken(send).then(JSON.parse);
 }
@@ -52,16 +60,14 @@ export async function reaching(promise) {
   }
 }
 
-// Calls `send` with the Authorization header. If the token is missing, invalid or lacks the scope, it asks the user for
-// a token and retries.
+// Calls `send` with the Authorization header. If the token is missing or invalid, it asks the user for one and retries.
 async function withToken(send) {
   for (;;) {
     const used = token();
     try {
       return await send(used ? { Authorization: `Bearer ${used}` } : {});
     } catch (error) {
-      const code = error.members?.code;
-      if (code !== "unauthorized" && !(code === "forbidden" && used)) throw error;
+      if (error.members?.code !== "unauthorized") throw error;
       const reason = used ? error.message : "This service needs a token. `trtcache token create` makes one.";
       if (token() === used && !(await askForToken(reason))) throw error;
     }

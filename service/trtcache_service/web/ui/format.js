@@ -5,8 +5,19 @@ export const NONE = "–";
 export const count = (value) => (value == null ? NONE : value.toLocaleString("en"));
 export const counted = (value, noun, plural = `${noun}s`) => `${count(value)} ${value === 1 ? noun : plural}`;
 export const shortKey = (key) => key.slice(0, 12);
-export const modelName = (record) => record.labels.model || `graph ${record.graph_hash.slice(0, 8)}`;
+export const aliasLink = (name) => `#/aliases/${name}`;
 export const isActive = (record) => record.status === "queued" || record.status === "building";
+
+// An engine that also came from a file of its own is a whole model too, whichever other models have it as a part.
+export const isOnlyPart = (record) => Boolean(record.part_of) && !record.source?.name;
+
+export function modelName(record) {
+  if (isOnlyPart(record)) return `${record.part_of[0].name ?? "A model"}, part ${record.part_of[0].index}`;
+  return record.name || `graph ${record.graph_hash.slice(0, 8)}`;
+}
+
+// Writes the compute capability 8.9 as sm_89.
+export const sm = (capability) => `sm_${capability.replace(".", "")}`;
 
 export function bytes(size) {
   if (size == null) return NONE;
@@ -59,14 +70,13 @@ export function library({ backend, version }) {
 
 // Describes the GPUs that an engine runs on. It takes an engine record or one of an alias's engines.
 export function hardware({ target, min_compute_capability: lowest }) {
-  const named = (capability) => `sm_${capability.replace(".", "")}`;
-  const capabilities = target.compute_capability.map(named).join(" ");
+  const capabilities = target.compute_capability.map(sm).join(" ");
   const gpus = [target.gpu, capabilities, target.hardware_compatibility].filter(Boolean).join(", ") || "default GPUs";
-  return lowest && !capabilities ? `${gpus} from ${named(lowest)}` : gpus;
+  return lowest && !capabilities ? `${gpus} from ${sm(lowest)}` : gpus;
 }
 
 export function precisionOf(record) {
-  const remainder = record.key_parts.lowering?.remainder;
+  const remainder = record.key_parts?.lowering?.remainder;
   return [record.precision, remainder].filter(Boolean).join("+").toUpperCase();
 }
 

@@ -2,9 +2,26 @@
 
 import { Problem } from "../service/problem.js";
 import { h } from "./dom.js";
-import { indented } from "./format.js";
+import { aliasLink, indented } from "./format.js";
+import { withFieldNames } from "./wording.js";
 
-const STANDARD = new Set(["type", "title", "status", "code", "detail", "retryable"]);
+// `hint` names the HTTP route of the remedy. The page offers its own links and buttons instead.
+const STANDARD = new Set(["type", "title", "status", "code", "detail", "retryable", "remedy", "hint"]);
+
+const link = (href, text) => h("a.button", { href }, text);
+const buildForm = () => link("#/build", "Open the build form");
+const job = ({ key }) => key && link(`#/engines/${key}`, "Follow the build");
+const REMEDIES = new Map([
+  ["build", buildForm],
+  ["calibrate", buildForm],
+  ["upload", buildForm],
+  ["wait", job],
+  [
+    "list_aliases",
+    ({ aliases }) =>
+      aliases?.map((name) => link(aliasLink(name), `Open ${name}`)) ?? link("#/aliases", "See the aliases"),
+  ],
+]);
 
 export function problemBox(problem, ...offers) {
   const particulars = Object.entries(problem).filter(([name]) => !STANDARD.has(name));
@@ -12,13 +29,15 @@ export function problemBox(problem, ...offers) {
     h("dt", name),
     h("dd", h("pre", typeof value === "string" ? value : indented(value))),
   ];
+  const remedy = REMEDIES.get(problem.remedy)?.(problem);
   return h(
     "div.box.problem",
     { role: "alert" },
     h("p", h("code", problem.code), problem.retryable && h("span.muted", " · the same request may succeed later")),
-    h("p.detail", problem.detail),
-    particulars.length > 0 && h("details", h("summary", "Particulars"), h("dl.facts", particulars.map(member))),
+    h("p.detail", withFieldNames(problem.detail)),
+    remedy && h("div.row", remedy),
     offers,
+    particulars.length > 0 && h("details", h("summary", "Particulars"), h("dl.facts", particulars.map(member))),
   );
 }
 

@@ -14,6 +14,17 @@ export function table(label, columns, rows) {
   );
 }
 
+// Returns a table whose rows become blocks on a narrow screen, with the column's title before each cell.
+export function foldingTable(label, columns, rows) {
+  const box = table(label, columns, rows);
+  box.classList.add("folding");
+  for (const cell of box.querySelectorAll("tbody > tr > td")) {
+    const { title } = columns[cell.cellIndex];
+    if (typeof title === "string") cell.dataset.title = title;
+  }
+  return box;
+}
+
 export function frame(label, columns, body) {
   const heads = columns.map(({ title, kind }) => h("th", { scope: "col", class: kind }, title));
   const box = h("div.scroll", h("table", { "aria-label": label }, h("thead", h("tr", heads)), body));

@@ -1,8 +1,9 @@
 // Small components that several views share.
 
 import { fill, h } from "./dom.js";
-import { moment, percent, precisionOf, shortKey } from "./format.js";
+import { aliasLink, isOnlyPart, moment, percent, precisionOf, shortKey } from "./format.js";
 import { failureBox } from "./problem.js";
+import { withFieldNames } from "./wording.js";
 
 const LONGEST_WARNING = 240;
 
@@ -31,28 +32,41 @@ export function select(attributes, choices, chosen = "") {
   return h("select", attributes, choices.map(option));
 }
 
-export function statusBadge({ status, progress }) {
+export function statusBadge({ status, progress, queue_position: place }) {
   const text = progress ? `${progress.step} ${percent(Math.floor(progress.fraction * 100) / 100)}` : status;
-  return h("span.status", { "data-status": status }, text);
+  return h("span.status", { "data-status": status }, text, place && `, place ${place}`);
 }
 
 export function precisionBadge(record) {
   return h("span.precision", { "data-precision": record.precision.toUpperCase() }, precisionOf(record));
 }
 
-// Renders labels as links to the engines with the same label. `model` is skipped, as it is shown as the engine's name.
-export function labelChips(labels) {
-  const chip = (label) => h("a.chip", { href: listLink({ label }), title: label }, label);
-  return Object.entries(labels)
-    .filter(([name]) => name !== "model")
-    .map(([name, value]) => chip(`${name}=${value}`));
+// Renders what is special about an engine, the names of its aliases, and its labels. A label links to the engines that
+// have it too. The label `model` is skipped if it serves as the engine's name.
+export function chips(record, aliases = record.aliases ?? []) {
+  const partOf = ({ key, name }) =>
+    h(
+      "a.chip.caution",
+      { href: `#/engines/${key}` },
+      `${isOnlyPart(record) ? "" : "also "}part of ${name ?? shortKey(key)}`,
+    );
+  const labels = Object.entries(record.labels)
+    .filter(([name, value]) => name !== "model" || value !== record.name)
+    .map(([name, value]) => `${name}=${value}`);
+  return [
+    record.part_of?.map(partOf),
+    record.source?.imported && h("span.chip.caution", { title: "It was built elsewhere" }, "imported"),
+    record.pinned && h("span.chip.mark", "pinned"),
+    aliases.map((name) => h("a.chip.mark", { href: aliasLink(name), title: `Alias ${name}` }, name)),
+    labels.map((label) => h("a.chip", { href: listLink({ label }), title: label }, label)),
+  ];
 }
 
 // Renders warnings. A long warning usually ends in a list of names, so it is collapsed from its first colon on.
-export function warningsBox(warnings) {
+export function warningsBox(warnings = []) {
   function item(text) {
     const lead = text.length > LONGEST_WARNING && text.match(/^.{20,200}?(?=: )|^.{160}/s)[0];
-    return h("li", lead ? disclosure(`${lead}…`, () => h("p.muted", text)) : text);
+    return h("li", lead ? disclosure(`${lead}…`, () => h("p.muted", withFieldNames(text))) : withFieldNames(text));
   }
   return warnings.length > 0 && h("ul.box.warning", { "aria-label": "Warnings" }, warnings.map(item));
 }
@@ -85,9 +99,36 @@ export function action(label, outlet, work) {
     try {
       await work(button);
     } catch (error) {
-      fill(outlet, failureBox(error));
+      reveal(outlet, failureBox(error));
     }
-    button.ariaDisabled = null;
+    button.ariaDisabled = button.dataset.refusal ? "true" : null;
   });
   return button;
+}
+
+export function primary(button) {
+  button.classList.add("primary");
+  return button;
+}
+
+// Returns a button that opens another view. Unlike a link, it can be disabled.
+export function viewButton(label, hash) {
+  const onclick = ({ currentTarget }) => currentTarget.ariaDisabled || (location.hash = hash);
+  return h("button", { type: "button", onclick }, label);
+}
+
+// Fills `outlet`, and scrolls to it if it is off the screen.
+export function reveal(outlet, ...content) {
+  fill(outlet, content).scrollIntoView({ block: "nearest" });
+  return outlet;
+}
+
+// Returns a form for `action` buttons. Enter in a field presses `main`, or does nothing if there is no such button.
+export function actionForm(selector, main, ...content) {
+  const onkeydown = (event) => {
+    if (event.key !== "Enter" || !event.target.matches("input:not([type=file])")) return;
+    event.preventDefault();
+    main?.click();
+  };
+  return h(selector, { onkeydown, onsubmit: (event) => event.preventDefault() }, content);
 }

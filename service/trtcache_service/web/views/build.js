@@ -3,89 +3,177 @@
 import { missSection } from "../engine/miss.js";
 import { fileFields } from "../form/files.js";
 import { optionFields } from "../form/options.js";
-import { getJson, upload } from "../service/api.js";
+import { progressPanel } from "../form/sending.js";
+import { getJson } from "../service/api.js";
+import { refusal, refusalNotes, restrict } from "../service/rights.js";
 import { fill, h } from "../ui/dom.js";
-import { bytes, indented } from "../ui/format.js";
+import { indented, shortKey } from "../ui/format.js";
+import { announce } from "../ui/notice.js";
 import { failureBox, problemBox } from "../ui/problem.js";
-import { action, keyLink, section, warningsBox } from "../ui/widgets.js";
+import { keyLink, reveal, section, warningsBox } from "../ui/widgets.js";
 import { showPosted } from "./engine.js";
+
+const FILES = [
+  { name: "model", label: "Model", hint: "ONNX", required: true },
+  {
+    name: "external_data",
+    label: "External data",
+    hint: "The weight files that the model names, if it has any",
+    multiple: true,
+  },
+  {
+    name: "calibration_data",
+    label: "Calibration data",
+    hint: ".npy, .npz, or a zip of those or of images; for quantizing and the accuracy check",
+  },
+  { name: "validation_data", label: "Validation data", hint: "Accuracy is checked on this, if it is given" },
+  {
+    name: "calibration_table",
+    label: "Calibration table",
+    hint: "Scales for INT8 or FP8, in place of calibration data",
+  },
+  {
+    name: "reference_model",
+    label: "Reference model",
+    hint: "The float model to check an already quantized model against",
+  },
+];
 
 // The form is kept between visits, so that its files and options stay filled in and an upload continues.
 let form = null;
 
-export async function buildView({ signal }) {
-  form ??= buildForm((await getJson("/targets", signal)).items);
-  return form;
+// With `?from=KEY`, the form starts from the request of that engine or job.
+export async function buildView({ signal, query }) {
+  const from = query.get("from");
+  const newForm = async () => buildForm((await getJson("/targets", signal)).items);
+  if (from && form?.lastKey() !== from) {
+    const [{ source, labels }, fresh] = await Promise.all([
+      getJson(`/engines/${encodeURIComponent(from)}`, signal),
+      newForm(),
+    ]);
+    form = fresh;
+    if (source) {
+      form.load(source.options, labels);
+      announce(filesToChoose(from, source));
+    }
+  }
+  form ??= await newForm();
+  if (from) history.replaceState(null, "", "#/build"); // Otherwise coming back here would undo the user's changes.
+  form.applyRights();
+  return form.element;
+}
+
+function filesToChoose(key, source) {
+  const nameOf = (part) => (part === "model" ? source.name : source.file_names[part]);
+  const names = FILES.filter(({ name }) => typeof source[name] === "string").map(({ name, label }) =>
+    nameOf(name) ? `${label} (${nameOf(name)})` : label,
+  );
+  const weights = Object.keys(source.external_data);
+  if (weights.length) names.push(`External data (${weights.join(", ")})`);
+  const text = `These are the options of ${shortKey(key)}. Choose the files again: ${names.join(", ")}.`;
+  return h("p.box", { role: "status" }, text);
 }
 
 function buildForm(targets) {
   const preview = h("pre", { "aria-label": "Options as they are sent", role: "group" });
   const outlet = h("div.stack");
-  const files = fileFields(showOptions);
-  const options = optionFields(targets, showOptions);
+  const notes = h("div.refusals");
+  const files = fileFields(FILES);
+  const options = optionFields(targets, optionsChanged);
   const buttons = [
     h("button.primary", { value: "build" }, "Build"),
     h("button", { value: "ask" }, "Ask without building"),
   ];
+  let sending = null; // While a request is being sent, this can abort it.
+  let lastKey = null; // This is the key that the present files and options were last sent under.
 
   function showOptions() {
     try {
-      preview.textContent = indented(options.read(files.modelName()));
+      preview.textContent = indented(options.read());
     } catch (error) {
       fill(preview, h("span.bad", error.message));
     }
   }
 
+  // An answer is about one request, so it goes when the options change. An error stays while the user corrects them.
+  function optionsChanged() {
+    lastKey = null;
+    outlet.querySelector(".outcome")?.remove();
+    showOptions();
+  }
+
+  function onchange({ target }) {
+    if (target.name === "model") {
+      sending?.abort();
+      options.profile.forgetAsked();
+    }
+    if (target.type === "file" && !sending) fill(outlet);
+    optionsChanged();
+  }
+
+  function applyRights() {
+    for (const button of buttons) {
+      restrict(button, refusal("build"));
+      if (sending) button.ariaDisabled = "true";
+    }
+    refusalNotes(element, notes);
+  }
+
   async function onsubmit(event) {
     event.preventDefault();
     if (buttons[0].ariaDisabled) return;
-    const isDryRun = event.submitter?.value === "ask";
-    for (const button of buttons) button.ariaDisabled = "true";
+    sending = new AbortController();
+    applyRights();
     try {
-      const record = await send(await files.body(options.read(files.modelName())), isDryRun, outlet);
-      const follows = !isDryRun && element.isConnected; // Do not navigate if the user left this page during the upload.
-      fill(outlet, !follows && outcome(record));
-      if (follows) showPosted(record);
+      await send(event.submitter?.value === "ask");
     } catch (error) {
-      fill(outlet, error.members?.code === "profile_required" ? profileOffer(error.members) : failureBox(error));
+      if (error.members?.code === "profile_required") askForRanges(error.members);
+      else reveal(outlet, failureBox(error));
     }
-    for (const button of buttons) button.ariaDisabled = null;
-    outlet.scrollIntoView({ block: "nearest" });
+    sending = null;
+    applyRights();
   }
 
-  function profileOffer(problem) {
-    const use = action("Use the suggested profile", outlet, () => options.useProfiles(problem.example.profiles));
-    return problemBox(problem, h("p.row", use, "Then put in the sizes that you need."));
+  async function send(isDryRun) {
+    const body = new FormData();
+    body.append("options", JSON.stringify(options.read()));
+    await files.appendTo(body);
+    const record = await progressPanel(outlet, sending.signal).send(`/engines?dry_run=${isDryRun}`, body);
+    lastKey = record.key;
+    const follows = !isDryRun && element.isConnected; // Do not navigate if the user left this page during the upload.
+    reveal(outlet, !follows && outcome(record));
+    if (follows) showPosted(record);
+  }
+
+  // The error ends with options to paste into a request. The rows take the place of that ending.
+  function askForRanges(problem) {
+    options.profile.ask(problem);
+    const cause = problem.detail.split(" Shapes are never guessed.")[0];
+    const remedy =
+      "Fill in the rows under “Profile”, or give a single size to fix a dimension. Only a batch has suggested values. " +
+      "Any profiles in the JSON field win over the rows for inputs.";
+    fill(outlet, problemBox({ code: problem.code, detail: `${cause} ${remedy}` }));
+    options.profile.focus();
+  }
+
+  function load(given, labels) {
+    options.load(given, labels);
+    showOptions();
   }
 
   const element = h(
     "form.page",
-    { onsubmit, oninput: showOptions, onchange: showOptions },
+    { onsubmit, oninput: optionsChanged, onchange },
     h("h1", "Build an engine"),
     h("div.pair", section("Files", files.element), section("Options", options.general)),
-    section("Profile", options.profile),
     h("div.card", h("div.pair", options.more, h("div.field", h("span", "Options as they are sent"), preview))),
+    section("Profile", options.profile.element),
     h("div.row", buttons),
+    notes,
     outlet,
   );
   showOptions();
-  return element;
-}
-
-function send(body, isDryRun, outlet) {
-  const stop = new AbortController();
-  const bar = h("progress", { "aria-label": "Upload" });
-  const text = h("span", "Uploading");
-  const cancel = h("button.end", { type: "button", onclick: () => stop.abort() }, "Stop");
-  fill(outlet, h("div.card", h("div.row", text, cancel), bar)).scrollIntoView({ block: "nearest" });
-  return upload(`/engines?dry_run=${isDryRun}`, body, stop.signal, (sent, total) => {
-    text.textContent =
-      sent < total
-        ? `Uploading: ${bytes(sent)} of ${bytes(total)}`
-        : `Sent ${bytes(total)}; the service is checking the model`;
-    if (sent < total) bar.value = sent / total;
-    else bar.removeAttribute("value");
-  });
+  return { element, load, applyRights, lastKey: () => lastKey };
 }
 
 function outcome(record) {
@@ -94,9 +182,10 @@ function outcome(record) {
     status === "absent"
       ? ["Not in the cache. Its key would be ", h("code.digest", key)]
       : [status === "ready" ? "In the cache: " : "Being built: ", keyLink(key)];
-  return [
+  return h(
+    "div.stack.outcome",
     h("p.box", { role: "status" }, text),
     warningsBox(record.warnings),
     status === "absent" && missSection(record),
-  ];
+  );
 }

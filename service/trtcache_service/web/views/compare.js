@@ -1,6 +1,7 @@
 // The page that compares two engines side by side.
 
 import { differenceTable } from "../engine/miss.js";
+import { outputsSection } from "../engine/outputs.js";
 import { getJson } from "../service/api.js";
 import { h } from "../ui/dom.js";
 import {
@@ -37,13 +38,15 @@ const FACTS = {
   "Left in float": ({ accuracy }) => (accuracy ? counted(accuracy.kept_float.length, "node") : NONE),
 };
 
-export async function compareView({ signal }, ...keys) {
+export async function compareView(page, ...keys) {
+  const { signal } = page;
   const records = await Promise.all(keys.map((key) => getJson(`/engines/${key}`, signal)));
   const areReady = records.every(({ status }) => status === "ready");
   return h(
     "div.page",
     h("div.row", h("h1", "Two engines"), h("a.button.end", { href: `#/compare/${keys[1]}/${keys[0]}` }, "Swap")),
     h("div.card", factTable(records)),
+    areReady && outputsSection(records, page),
     areReady
       ? later(getJson(`/engines/${keys[0]}/diff/${keys[1]}`, signal).then(diffSections))
       : note("Keys and layers can be compared once both engines are ready."),

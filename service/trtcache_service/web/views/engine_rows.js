@@ -1,10 +1,10 @@
 // The table of engines. It is updated row by row, so that keyboard focus and selected text survive a refresh.
 
+import { getJson } from "../service/api.js";
 import { fill, h } from "../ui/dom.js";
 import { NONE, bytes, cosine, counted, duration, hardware, library, modelName, shortKey } from "../ui/format.js";
 import { frame, tableRow } from "../ui/table.js";
-import { labelChips, precisionBadge, statusBadge, time } from "../ui/widgets.js";
-import { aliasChips } from "./aliases.js";
+import { chips, precisionBadge, statusBadge, time } from "../ui/widgets.js";
 
 const chosen = new Set(); // The keys selected for comparison. They are kept when the page or the filter changes.
 
@@ -12,15 +12,15 @@ export function engineTable() {
   const body = h("tbody");
   const comparison = h("div.row", { role: "status" });
   const columns = [
-    { title: h("span.unseen", "Compare"), cell: ({ record }) => checkbox(record), kind: "check" },
+    { title: h("span.unseen", "Compare"), cell: checkbox, kind: "check" },
     { title: "Model", cell: name, kind: "name" },
-    { title: "Status", cell: ({ record }) => statusBadge(record) },
-    { title: "Precision", cell: ({ record }) => precisionBadge(record) },
-    { title: "Target", cell: ({ record }) => target(record), kind: "wide-only" },
-    { title: "Size", cell: ({ record }) => size(record), kind: "number wide-only" },
-    { title: "Cosine", cell: ({ record }) => accuracy(record.accuracy), kind: "number wide-only" },
-    { title: "Build", cell: ({ record }) => duration(record.build_seconds), kind: "number wide-only" },
-    { title: "Created", cell: ({ record }) => time(record.created_at), kind: "number wide-only" },
+    { title: "Status", cell: statusBadge },
+    { title: "Precision", cell: precisionBadge },
+    { title: "Target", cell: target, kind: "wide-only" },
+    { title: "Size", cell: size, kind: "number wide-only" },
+    { title: "Cosine", cell: (record) => accuracy(record.accuracy), kind: "number wide-only" },
+    { title: "Build", cell: (record) => duration(record.build_seconds), kind: "number wide-only" },
+    { title: "Created", cell: (record) => time(record.created_at), kind: "number wide-only" },
   ];
   let drawn = new Map(); // The rendered rows, keyed by the JSON of their data.
 
@@ -50,14 +50,21 @@ export function engineTable() {
     );
   }
 
-  function update(records, aliases) {
+  // A ticked engine that is not on this page may be on another, or may have been deleted.
+  async function untickDeleted(records, signal) {
+    for (const key of [...chosen].filter((it) => records.every((record) => record.key !== it))) {
+      const { items } = await getJson(`/engines?q=${key}&count=false`, signal);
+      if (items.every((record) => record.key !== key) && chosen.delete(key)) showChoice();
+    }
+  }
+
+  function update(records) {
     const focused = document.activeElement;
     const before = drawn;
     drawn = new Map();
     for (const record of records) {
-      const row = { record, aliases: aliasChips(aliases, record.key) };
-      const state = JSON.stringify([record, row.aliases.map((chip) => chip.textContent)]);
-      drawn.set(state, before.get(state) ?? tableRow(columns, row));
+      const state = JSON.stringify(record);
+      drawn.set(state, before.get(state) ?? tableRow(columns, record));
     }
     const hadFocus = body.contains(focused);
     for (const [state, row] of before) if (!drawn.has(state)) row.remove();
@@ -72,16 +79,14 @@ export function engineTable() {
   }
 
   showChoice();
-  return { element: frame("Engines", columns, body), comparison, update };
+  return { element: frame("Engines", columns, body), comparison, update, untickDeleted };
 }
 
-function name({ record, aliases }) {
+function name(record) {
   return h(
     "div.row.tight",
     h("a", { href: `#/engines/${record.key}` }, h("b", modelName(record)), " ", h("span.key", shortKey(record.key))),
-    record.pinned && h("span.chip.mark", "pinned"),
-    aliases,
-    labelChips(record.labels),
+    chips(record),
   );
 }
 
