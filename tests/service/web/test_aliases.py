@@ -69,7 +69,7 @@ def test_a_release_by_keyboard_from_a_new_alias_to_promotion_to_rollback(tab, se
 
 
 def test_a_refused_promotion_shows_the_figures_and_obeys_the_limits(tab, server, ranker):
-    point(server, "web-refused", ranker.fp32)
+    point(server, "web-refused", ranker.fp32, ranker.ada)
     tab.expected_statuses = {422}
     tab.open(f"move?alias=web-refused&add={ranker.other['key']}")
     tab.press("Check and promote")
@@ -89,6 +89,8 @@ def test_a_refused_promotion_shows_the_figures_and_obeys_the_limits(tab, server,
     tab.field("Least top-1 agreement").fill("")
     tab.press("Check and promote")
     expect(tab.role("status")).to_have_text("web-refused is now at revision 2.")
+    # The new engine also serves the nodes of the 8.9 engine.
+    expect(tab.role("main")).not_to_contain_text("no longer an engine")
 
 
 def test_a_move_shows_each_kind_of_node_drops_what_it_overlaps_and_removes_one_engine(tab, server, ranker):
@@ -215,4 +217,14 @@ def test_on_a_phone_an_alias_is_deleted_restored_and_rolled_back(tab, server, ra
     assert tab.is_on_screen(last)
     last.click()
     expect(tab.section("Now")).to_contain_text("Revision 5")
+    expect(tab.section("Now")).to_contain_text("Back to revision 1")
     assert keys_of(server, "web-phone") == {ranker.fp32["key"]}
+
+
+def test_a_long_history_is_shown_ten_revisions_at_a_time(tab, server, ranker):
+    for record in (ranker.fp32, ranker.fp16) * 6:
+        point(server, "web-long", record)
+    tab.open_alias("web-long")
+    expect(tab.section("History").get_by_role("article")).to_have_count(10)
+    tab.press("Show older (1)")
+    expect(tab.role("article", "Revision 1")).to_be_focused()

@@ -137,6 +137,9 @@ def test_the_source_is_shown_and_a_hit_under_another_name_leaves_it(tab, pair):
 def test_an_engine_is_rebuilt_for_another_gpu(tab, ranker):
     tab.open_engine(ranker.fp32)
     tab.press("Rebuild…")
+    tab.press("Close")
+    expect(tab.section("Rebuild")).to_have_count(0)
+    tab.page.keyboard.press("Enter")
     tab.press("Rebuild")
     expect(tab.role("status").filter(has_text="this same engine")).to_be_visible()
     tab.role("checkbox", "8.9").check()

@@ -31,7 +31,7 @@ def test_a_plan_needs_its_target_and_is_marked(tab, server, ranker):
     expect(tab.role("button", "Rebuild…")).to_be_disabled()
     expect(tab.page.get_by_text("Rebuild: It was built elsewhere")).to_be_visible()
     tab.open(f"?q={tab.shown_key()}")
-    expect(tab.rows("Engines")).to_have_text([re.compile("jetson.engine.*imported.*FP16")])
+    expect(tab.rows("Engines")).to_have_text([re.compile("jetson.engine.*imported.*FP16.*linux-aarch64")])
 
 
 def test_an_exported_archive_can_be_imported(tab, server):

@@ -136,7 +136,7 @@ def cancel_build(service: Service, key: Key) -> Record:
     return service.cancel(key)
 
 
-@router.get("/{key}/revisions", summary="The recent alias revisions that need this engine")
+@router.get("/{key}/revisions", summary="The recent alias revisions that need this engine", responses=documented(404))
 def list_revisions(service: Service, key: Key) -> RevisionUses:
     """It looks at each alias's newest revision and the ten before it, or at more if KEEP_REVISIONS is higher."""
     found = service.aliases.revisions_with(key, max(service.settings.keep_revisions or 0, 10))

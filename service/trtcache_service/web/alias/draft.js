@@ -93,7 +93,8 @@ export function draftEditor(signal, onChange) {
       autocapitalize: "none",
       oninput: rename,
     });
-    const state = h("span.chip", entry.isNew ? "new" : "in the alias now");
+    const [ticked, unticked] = entry.isNew ? ["will be added", "left out"] : ["stays", "will be removed"];
+    const state = [h("span.chip.if-ticked", ticked), h("span.chip.caution.if-unticked", unticked)];
     return h("div.entry", entry.box, engineLine(entry.engine, null, state), member);
   }
 

@@ -33,7 +33,7 @@ export function engineName({ key, name, precision }) {
 export function engineLine(engine, member, ...more) {
   const parts = engine.parts?.length > 0 && h("span.chip", `${engine.parts.length} parts`);
   const target = h("span.muted", targetText(engine));
-  return h("div.row.tight", member && h("span.chip.mark", member), engineName(engine), parts, target, more);
+  return h("div.row.tight.engine", member && h("span.chip.mark", member), engineName(engine), parts, target, more);
 }
 
 // Lists a revision's engines. With `withDigests`, each has the SHA-256 that it had when the revision was made.

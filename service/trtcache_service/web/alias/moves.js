@@ -23,8 +23,8 @@ export function conflictBox(name) {
   return h("p.box.warning", { role: "alert" }, text);
 }
 
-export function messageField() {
-  const input = h("input", { maxlength: MAX_MESSAGE_LENGTH, autocomplete: "off" });
+export function messageField(suggestion) {
+  const input = h("input", { value: suggestion, maxlength: MAX_MESSAGE_LENGTH, autocomplete: "off" });
   return {
     element: field("Message", input, "Why the alias moves. Its history keeps this."),
     read: () => input.value.trim(),
@@ -43,7 +43,7 @@ export function rollBackButton(alias, earlier, outlet, page) {
       if (error.members?.code === "not_found") error.members.detail = lostEngine(earlier, error);
       throw error;
     });
-    const message = messageField();
+    const message = messageField(`Back to revision ${earlier.revision}`);
     const question = `${verb} ${alias.name} to revision ${earlier.revision}?`;
     if (!(await confirmed(question, verb, previewContent(preview), message.element))) return null;
     const query = new URLSearchParams({ to: earlier.revision, message: message.read() });

@@ -24,7 +24,7 @@ const STATUSES = {
   added: "Added",
 };
 
-export async function aliasRebuildForm(alias, page) {
+export async function aliasRebuildForm(alias, page, close) {
   const target = targetChoice((await getJson("/targets", page.signal)).items, { isRebuild: true });
   const message = messageField();
   const outlet = h("div.stack");
@@ -37,6 +37,7 @@ export async function aliasRebuildForm(alias, page) {
   );
   const rebuild = action("Rebuild and add", outlet, async () => {
     const [asked, panel] = [read(), progressPanel(outlet, page.signal)];
+    close.addEventListener("click", panel.stop);
     panel.say("Building. The alias moves only while this page is open; if you leave, rebuild again to finish.");
     let result = { status: "building", started: [] };
     while (result.status === "building") {
@@ -59,7 +60,7 @@ export async function aliasRebuildForm(alias, page) {
 
   const about = note("The new engines join the old ones in one revision, so old and new nodes each get their own.");
   const fields = h("div.pair", { onchange: () => fill(table) }, h("div.stack", target.element), message.element);
-  const buttons = h("div.row", primary(rebuild), ask);
+  const buttons = h("div.row", primary(rebuild), ask, close);
   return section("Rebuild", actionForm("form.stack", null, about, fields, buttons, outlet, table));
 }
 

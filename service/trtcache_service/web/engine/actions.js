@@ -8,7 +8,7 @@ import { h } from "../ui/dom.js";
 import { isActive, isOnlyPart, modelName, shortKey } from "../ui/format.js";
 import { announce, success } from "../ui/notice.js";
 import { problemBox } from "../ui/problem.js";
-import { action, primary, reveal, section, viewButton } from "../ui/widgets.js";
+import { action, closeButton, primary, reveal, section, viewButton } from "../ui/widgets.js";
 import { rebuildForm } from "./rebuild.js";
 import { whyNoRebuild } from "./source.js";
 
@@ -50,7 +50,7 @@ export function actions(record, outlet, page) {
     });
   });
   const rebuild = action("Rebuild…", outlet, async () =>
-    reveal(outlet, await rebuildForm(record, page))
+    reveal(outlet, await rebuildForm(record, page, closeButton(outlet, rebuild)))
       .querySelector("select")
       .focus(),
   );
@@ -96,7 +96,7 @@ export function downloadsSection(record) {
       links.blob && record.target.backend === "tensorrt" && exported("triton"),
       `${key}.tar`,
     ),
-    download("Export for ONNX Runtime", exported("ort"), `${key}.tar`),
+    download("Export for ONNX Runtime", (links.info || !record.source?.imported) && exported("ort"), `${key}.tar`),
     download("Export OCI archive", exported("oci"), `${key}.tar`),
     download("ONNX as built", links.model, "model.onnx"),
     download("Its external data", links.model_data, "model.onnx.data"),

@@ -48,7 +48,8 @@ export function progressSection(record, { signal, reload }) {
   }
 
   function tick() {
-    elapsed.textContent = `${duration(Math.max(Math.round((Date.now() - new Date(record.created_at)) / 1000), 0))} since it was accepted`;
+    const seconds = Math.max(Math.round((Date.now() - new Date(record.created_at)) / 1000), 0);
+    elapsed.textContent = `${duration(seconds)} since it was accepted`;
   }
 
   // The stream has no event for a new place in the queue, so a queued job's record is polled.

@@ -10,7 +10,7 @@ import { missSection } from "./miss.js";
 
 const PRECISIONS = ["fp32", "fp16", "bf16", "int8", "fp8", "int4"];
 
-export async function rebuildForm(record, { signal }) {
+export async function rebuildForm(record, { signal }, close) {
   const target = targetChoice((await getJson("/targets", signal)).items, { isRebuild: true });
   const precision = select({}, [["", "The same as before"], ...PRECISIONS.map((value) => [value, value])]);
   const json = h("textarea", { rows: 2, spellcheck: "false", placeholder: '{"dims": {"batch": [1, 8, 32]}}' });
@@ -43,6 +43,6 @@ export async function rebuildForm(record, { signal }) {
   const about = note("It builds from the kept files with the service's present TensorRT. This engine stays.");
   return section(
     "Rebuild",
-    actionForm("form.stack", rebuild, about, fields, h("div.row", primary(rebuild), ask), outlet),
+    actionForm("form.stack", rebuild, about, fields, h("div.row", primary(rebuild), ask, close), outlet),
   );
 }

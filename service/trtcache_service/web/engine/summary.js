@@ -39,7 +39,7 @@ export function summarySection(record, info) {
 function builtWith({ memory = {}, plugins = [], options }) {
   const used = Object.entries(memory).filter(([, size]) => size > 0);
   const sizes = used.map(([name, size]) => `${name.replace(/_bytes$/, "").replaceAll("_", " ")} ${bytes(size)}`);
-  const isSet = (value) => value !== null && value !== false && JSON.stringify(value) !== "{}";
+  const isSet = (value) => value !== null && value !== false && !['""', "{}", "[]"].includes(JSON.stringify(value));
   const setting = ([name, value]) => (value === true ? name : `${name} ${JSON.stringify(value)}`);
   return facts(
     sizes.length > 0 && ["Memory", sizes.join(" · ")],

@@ -116,6 +116,6 @@ export function optionFields(targets, onChange) {
     h("div.fields", field("Labels", labels, "name=value, one a line"), keepFloatField),
     h("label.row.tight", partition, "Build the supported parts of a model that is not wholly supported"),
   ];
-  const more = field("More options, as JSON", json, "Any option of the API. These win over the fields above.");
+  const more = field("More options, as JSON", json, "Any option of the API. These win over the other fields.");
   return { general, profile, more, read, load };
 }

@@ -34,5 +34,5 @@ export function progressPanel(outlet, outer) {
 
   // The service hashes the file, because a browser can hash only a file that fits in memory, and only over HTTPS.
   const sendBlob = async (file) => (await send("/blobs", await readable(file))).digest;
-  return { signal, say, send, sendBlob };
+  return { signal, stop: () => stop.abort(), say, send, sendBlob };
 }

@@ -117,6 +117,15 @@ export function viewButton(label, hash) {
   return h("button", { type: "button", onclick }, label);
 }
 
+// Returns a button that empties `outlet`, and gives the focus back to the button that had filled it.
+export function closeButton(outlet, opener) {
+  const onclick = () => {
+    fill(outlet);
+    opener.focus();
+  };
+  return h("button", { type: "button", onclick }, "Close");
+}
+
 // Fills `outlet`, and scrolls to it if it is off the screen.
 export function reveal(outlet, ...content) {
   fill(outlet, content).scrollIntoView({ block: "nearest" });

@@ -9,7 +9,7 @@ import { getJson } from "../service/api.js";
 import { downloadButton } from "../service/download.js";
 import { refusal, refusalNotes, restrict } from "../service/rights.js";
 import { h } from "../ui/dom.js";
-import { action, note, primary, reveal, section, viewButton } from "../ui/widgets.js";
+import { action, closeButton, note, primary, reveal, section, viewButton } from "../ui/widgets.js";
 
 export async function aliasView(page, name) {
   // The name is taken from the URL as it stands, where a colon may be written as %3A.
@@ -21,7 +21,7 @@ export async function aliasView(page, name) {
 
   const change = viewButton("Promote or change…", `#/move?alias=${alias.name}`);
   const rebuild = action("Rebuild…", outlet, async () =>
-    reveal(outlet, await aliasRebuildForm(alias, page))
+    reveal(outlet, await aliasRebuildForm(alias, page, closeButton(outlet, rebuild)))
       .querySelector("select, input")
       .focus(),
   );

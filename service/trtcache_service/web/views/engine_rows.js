@@ -6,6 +6,7 @@ import { NONE, bytes, cosine, counted, duration, hardware, library, modelName, s
 import { frame, tableRow } from "../ui/table.js";
 import { chips, precisionBadge, statusBadge, time } from "../ui/widgets.js";
 
+const USUAL_PLATFORM = "linux-x86_64"; // A row names its platform only if it is another.
 const chosen = new Set(); // The keys selected for comparison. They are kept when the page or the filter changes.
 
 export function engineTable() {
@@ -19,7 +20,11 @@ export function engineTable() {
     { title: "Target", cell: target, kind: "wide-only" },
     { title: "Size", cell: size, kind: "number wide-only" },
     { title: "Cosine", cell: (record) => accuracy(record.accuracy), kind: "number wide-only" },
-    { title: "Build", cell: (record) => duration(record.build_seconds), kind: "number wide-only" },
+    {
+      title: "Build",
+      cell: (record) => duration(record.source?.imported ? null : record.build_seconds),
+      kind: "number wide-only",
+    },
     { title: "Created", cell: (record) => time(record.created_at), kind: "number wide-only" },
   ];
   let drawn = new Map(); // The rendered rows, keyed by the JSON of their data.
@@ -92,7 +97,8 @@ function name(record) {
 
 function target(record) {
   const { platform } = record.target;
-  return h("span", { title: platform }, library(record.target), h("span.muted", ` · ${hardware(record)}`));
+  const where = [hardware(record), platform !== USUAL_PLATFORM && platform].filter(Boolean).join(" · ");
+  return h("span", { title: platform }, library(record.target), h("span.muted", ` · ${where}`));
 }
 
 function size({ engine, parts }) {
