@@ -9,6 +9,7 @@ from trtcache.capabilities import numbers
 from trtcache.errors import TrtcacheError, listed
 from trtcache.store.manifests import EngineManifest
 from trtcache_service.engines.files import Files
+from trtcache_service.engines.node_changes import node_changes
 
 # For "input 'x'" or "output 'y'", this has a description of the tensor's type, shape and ranges.
 Interface = dict[str, str]
@@ -52,11 +53,12 @@ def replacements(old: Revision, new: Revision) -> Iterator[tuple[str, AliasedEng
 
 
 def dropped_targets(old: Revision, new: Revision) -> Iterator[str]:
-    """A sentence for each target that a member of the alias loses."""
+    """A sentence for each target whose nodes no longer all get an engine."""
     for member in filter(new.by_member.__contains__, old.by_member):
-        slots = {engine.slot for engine in new.by_member[member]}
+        changes = node_changes(member, old.by_member[member], new.by_member[member])
+        unserved = {it.before.key for it in changes if it.before and not it.after}
         for engine in old.by_member[member]:
-            if engine.slot not in slots:
+            if engine.key in unserved:
                 yield f"There is no longer an engine of {member or 'the alias'} for {engine.describe()}."
 
 
