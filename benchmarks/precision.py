@@ -42,7 +42,7 @@ RUNS = {
     "fp8": (TRANSFORMERS, []),
     "int4": (["smollm2"], []),
     "fp16": (["resnet50", "minilm"], ["modelopt"]),
-    MANY: (["minilm", "dinov2"], []),
+    MANY: (["minilm"], []),
 }
 CONTENDER_SCRIPT = Path(__file__).with_name("precision_contenders.py")
 POLL_SECONDS = 0.05
