@@ -19,6 +19,7 @@ def test_the_engine_can_be_fetched_however_that_job_fares(desk, folder, status):
         desk.service.delete(built.key)
     record = desk.service.record(built.key)
     assert (record.status, record.engine, record.links["blob"]) == (status, built.engine, built.links["blob"])
+    desk.service._verifier = None  # The desk's service stands in for a LocalCache without a verify key.
     for name, sha256 in (("pulled", None), ("locked", built.engine.sha256)):
         LocalCache.fetch(desk.service, built.key, folder / name, sha256=sha256)
         assert (folder / name).read_bytes() == desk.engine(built.key)
