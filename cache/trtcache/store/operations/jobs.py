@@ -146,9 +146,7 @@ class Jobs:
         return ProgressFeed(self.events_path(key))
 
     def _next_turn(self, caller: str | None) -> int:
-        """Callers take turns: a new job comes after the caller's own jobs, but only one round after the running
-        ones.
-        """
+        """The round in which a new job runs. Each caller has one job in a round, so no backlog holds up the others."""
         active = self.active()
         running = [job.turn for job in active if job.status == "building"]
         present = max(running) if running else min((job.turn for job in active), default=0)
