@@ -25,19 +25,15 @@ def needed_scope(method: str, path: str) -> str:
     return "read" if method in ("GET", "HEAD") else "build" if method in ("POST", "PUT") else "admin"
 
 
-def _is_open_to_teams(method: str, path: str) -> bool:
-    """Deleting an alias and importing. Each operation then checks the alias's name against the token's patterns."""
-    return (method, path) == ("POST", "/imports") or (method == "DELETE" and path.rpartition("/")[0] == "/aliases")
-
-
 class TokenGuard:
     """Requires a bearer token.
 
     Browsers never add one by themselves, so foreign web pages need no check of their own.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, verifies_imports: bool) -> None:
         self._path = path
+        self._verifies_imports = verifies_imports
         self._grants: dict[str, Grant] = {}
         self._watch: Watch | None = None
 
@@ -51,12 +47,19 @@ class TokenGuard:
         if (grant := self._current_grants().get(hash_token(token.strip()))) is None:
             raise UnauthorizedError("The token is unknown or revoked. `trtcache token create` makes one.")
         scope = needed_scope(method, path)
-        if not (grant.allows(scope) or (grant.is_team and _is_open_to_teams(method, path))):
+        if not (grant.allows(scope) or (grant.is_team and self._is_open_to_teams(method, path))):
             raise ForbiddenError(
                 f"The token {grant.name!r} has the scope {grant.scope}, and this {method} needs {scope}. Use another."
             )
         current_grant.set(grant)
         return grant.name
+
+    def _is_open_to_teams(self, method: str, path: str) -> bool:
+        """Deleting an alias and importing. Each operation then checks the alias's name against the token's patterns."""
+        if (method, path) == ("POST", "/imports"):
+            # An imported engine also answers other teams' build requests, so a trusted key must have signed it.
+            return self._verifies_imports
+        return method == "DELETE" and path.rpartition("/")[0] == "/aliases"
 
     def _current_grants(self) -> dict[str, Grant]:
         if self._watch is None or not self._watch.holds():
@@ -115,7 +118,7 @@ class OriginGuard:
 
 def create_guard(settings: Settings) -> TokenGuard | OriginGuard:
     if settings.tokens_file:
-        return TokenGuard(settings.tokens_file)
+        return TokenGuard(settings.tokens_file, verifies_imports=bool(settings.verify_key))
     return OriginGuard(settings.allowed_hosts, is_public=settings.allow_anonymous)
 
 

@@ -259,14 +259,32 @@ def test_a_token_changes_only_its_own_aliases(trtcache, tmp_path, versions, serv
         def post_import(token, **files):
             return guarded.client.post("/imports", files=files, headers={"Authorization": f"Bearer {token}"})
 
-        assert post_import(limited, archive=archive).status_code == 200
-        assert "needs admin" in problem(post_import(unlimited, archive=archive), 403, "forbidden")
-        assert "importing a plan" in problem(post_import(limited, engine=plan()), 403, "forbidden")
+        for token in (limited, unlimited):
+            assert "needs admin" in problem(post_import(token, archive=archive), 403, "forbidden")
         for change in (lambda: ci.delete_alias("vision"), lambda: team.delete(versions[3])):
             with pytest.raises(ForbiddenError, match="needs admin"):
                 change()
         team.delete_alias("speech-en:prod")
         assert team.build(_save("new.onnx", models.dense())).built_by.actor == "speech"
+
+
+def test_a_team_imports_its_signed_archives_into_a_verifying_server(trtcache, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTCACHE_SIGNING_KEY", str(key_pair().private))
+    key = trtcache("build", _save("dense.onnx", models.dense()), "--json")["key"]
+    for name in ("speech", "vision"):
+        trtcache("alias", "set", name, key)
+        trtcache("export", name, "--format", "oci", "-o", f"{name}.tar")
+    tokens = tmp_path / "tokens"
+    created = trtcache("token", "create", "speech", "--scope", "build", "--aliases", "speech", "--tokens-file", tokens)
+    headers = {"Authorization": f"Bearer {re.search(TOKEN_PATTERN, created)[0]}"}
+    with Server(tmp_path, "--tokens-file", str(tokens), "--verify-key", str(key_pair().public)) as site:
+
+        def post_import(**files):
+            return site.client.post("/imports", files=files, headers=headers)
+
+        assert post_import(archive=Path("speech.tar").read_bytes()).status_code == 201
+        assert "only the aliases" in problem(post_import(archive=Path("vision.tar").read_bytes()), 403, "forbidden")
+        assert "importing a plan" in problem(post_import(engine=plan()), 403, "forbidden")
 
 
 def test_a_verifying_node_refuses_a_changed_onnx_part(trtcache, monkeypatch):

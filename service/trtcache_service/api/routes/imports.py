@@ -28,7 +28,8 @@ router = APIRouter(prefix="/imports", tags=["imports"], responses=documented(422
 async def post_import(request: Request, response: Response, service: Service) -> Record | ImportedArchive:
     """A plan is answered with its record.
 
-    With tokens it needs the scope admin, but a token with alias patterns may import the archives of those aliases.
+    With tokens it needs the scope admin. If the server has a VERIFY_KEY, a token with alias patterns may import the
+    archives of those aliases.
     """
 
     def store() -> Record | ImportedArchive:
