@@ -17,7 +17,6 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-import httpx
 import psutil
 import servers
 from filling import digest, fill, write_aliases
@@ -128,25 +127,27 @@ class Rollout:
         yield "The slowest `/readyz` or hit meanwhile", "answers", f"{max(slowest) * 1000:.0f} ms", "", ""
 
     def waiting(self):
-        async def wait(client, key, is_stream):
-            await client.get(f"/engines/{key}/events" if is_stream else f"/engines/{key}?wait=600")
+        async def wait(key, is_stream):
+            # These are plain sockets, because an HTTP client's pool of 500 connections would add its own delay.
+            reader, writer = await asyncio.open_connection(*server.url.removeprefix("http://").split(":"))
+            path = f"/engines/{key}/events" if is_stream else f"/engines/{key}?wait=600"
+            with closing(writer):
+                writer.write(f"GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode())
+                assert b"cancelled" in await reader.read()
             return time.perf_counter()
 
         async def measure():
-            async with httpx.AsyncClient(
-                base_url=server.url, limits=httpx.Limits(), timeout=600, trust_env=False
-            ) as client:
-                waits = [[asyncio.create_task(wait(client, key, it % 2)) for it in range(10)] for key in keys]
-                await asyncio.sleep(6)
-                before = server.cpu_seconds()
-                await asyncio.sleep(10)
-                share, delays = (server.cpu_seconds() - before) / 10, []
-                assert not any(it.done() for group in waits for it in group)
-                for key, group in zip(keys, waits, strict=True):
-                    await asyncio.to_thread(other.get, f"/engines/{key}/cancel", "POST")
-                    changed = time.perf_counter()
-                    delays.append(max(await asyncio.gather(*group)) - changed)
-                return share, max(delays)
+            waits = [[asyncio.create_task(wait(key, it % 2)) for it in range(10)] for key in keys]
+            await asyncio.sleep(6)
+            before = server.cpu_seconds()
+            await asyncio.sleep(10)
+            share, delays = (server.cpu_seconds() - before) / 10, []
+            assert not any(it.done() for group in waits for it in group)
+            for key, group in zip(keys, waits, strict=True):
+                await asyncio.to_thread(other.get, f"/engines/{key}/cancel", "POST")
+                changed = time.perf_counter()
+                delays.append(max(await asyncio.gather(*group)) - changed)
+            return share, max(delays)
 
         cache = self.folder / "waiting"
         with servers.trtcache(cache, "--max-builds=1") as server, self.paused_build(server):  # noqa: SIM117
