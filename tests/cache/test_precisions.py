@@ -23,13 +23,7 @@ def test_stored_number_types_keep_their_names_and_order():
     assert not NUMBER_TYPES.keys() & {"fp32", "fp16", "int8"}
 
 
-@pytest.mark.parametrize(
-    ("file", "pattern", "names"),
-    [
-        ("form/options.js", r"const precision = choice\((.*)\)", REQUESTABLE),
-        ("views/engines.js", r"const PRECISIONS = \[(.*)\]", PRECISIONS),
-    ],
-)
-def test_the_web_ui_offers_the_precisions_of_the_table(file, pattern, names):
-    source = (CHECKOUT / "service/trtcache_service/web" / file).read_text()
-    assert json.loads(f"[{re.search(pattern, source)[1]}]") == list(names)
+@pytest.mark.parametrize(("constant", "names"), [("REQUESTABLE", REQUESTABLE), ("PRECISIONS", PRECISIONS)])
+def test_the_web_ui_offers_the_precisions_of_the_table(constant, names):
+    source = (CHECKOUT / "service/trtcache_service/web/ui/precisions.js").read_text()
+    assert json.loads(re.search(rf"const {constant} = (\[.*\])", source)[1]) == list(names)

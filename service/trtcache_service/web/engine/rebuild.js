@@ -5,14 +5,13 @@ import { merged, parsed, pruned } from "../form/values.js";
 import { getJson, sendJson } from "../service/api.js";
 import { h } from "../ui/dom.js";
 import { announce, success } from "../ui/notice.js";
+import { REQUESTABLE } from "../ui/precisions.js";
 import { action, actionForm, field, keyLink, note, primary, reveal, section, select } from "../ui/widgets.js";
 import { missSection } from "./miss.js";
 
-const PRECISIONS = ["fp32", "fp16", "bf16", "int8", "fp8", "int4"];
-
 export async function rebuildForm(record, { signal }, close) {
   const target = targetChoice((await getJson("/targets", signal)).items, { isRebuild: true });
-  const precision = select({}, [["", "The same as before"], ...PRECISIONS.map((value) => [value, value])]);
+  const precision = select({}, [["", "The same as before"], ...REQUESTABLE.map((value) => [value, value])]);
   const json = h("textarea", { rows: 2, spellcheck: "false", placeholder: '{"dims": {"batch": [1, 8, 32]}}' });
   const outlet = h("div.stack");
 

@@ -2,6 +2,7 @@
 
 import { h } from "../ui/dom.js";
 import { indented } from "../ui/format.js";
+import { REQUESTABLE } from "../ui/precisions.js";
 import { field, select } from "../ui/widgets.js";
 import { profileEditor } from "./profiles.js";
 import { targetChoice } from "./target.js";
@@ -18,7 +19,7 @@ const choice = (...values) =>
 
 // Creates the option fields. A field is not sent if it has its default value or does not apply to the precision.
 export function optionFields(targets, onChange) {
-  const precision = choice("fp32", "fp16", "bf16", "int8", "fp8", "int4");
+  const precision = choice(...REQUESTABLE);
   // The value is always sent, because the API's default for INT8 is fp32.
   const remainder = select(
     {},

@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { count, percent } from "./format.js";
 
 export const PRECISIONS = ["fp32", "fp16", "bf16", "int8", "fp8", "int4", "fp4"];
+export const REQUESTABLE = ["fp32", "fp16", "bf16", "int8", "fp8", "int4"];
 
 // This order must match the order that the service uses for `layers_by_precision`.
 const NARROWEST_FIRST = new Map([
