@@ -28,11 +28,11 @@ from trtcache.support.temporary import remove_abandoned_folders
 from trtcache.target import AvailableTarget
 from trtcache.upkeep import Damage, Pruning, Verification
 from trtcache_service.engines.admission import Admission
-from trtcache_service.engines.aliases import AliasService
+from trtcache_service.engines.aliases.service import AliasService
 from trtcache_service.engines.analyses import Analyses
 from trtcache_service.engines.answers import Answers
 from trtcache_service.engines.calibrations import Calibrations
-from trtcache_service.engines.comparison import diff_engines
+from trtcache_service.engines.diff import diff_engines
 from trtcache_service.engines.exports.archive import Exports
 from trtcache_service.engines.files import Files
 from trtcache_service.engines.lifecycle.output_comparisons import OutputComparisons

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from tests.support import models
 from trtcache.store.manifests import EngineManifest
-from trtcache_service.engines.comparison import diff_engines
+from trtcache_service.engines.diff import diff_engines
 
 UNCHECKED = {"accuracy": {"on_miss": "warn"}}
 INT8 = {"precision": "int8", "quantization": {"smoothing": False}} | UNCHECKED

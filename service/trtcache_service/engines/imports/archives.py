@@ -15,7 +15,7 @@ from trtcache.store.index.listing import tags_of
 from trtcache.store.names import blob_key
 from trtcache.store.store import Store
 from trtcache_service.engines.admission import MAX_LABELS
-from trtcache_service.engines.aliases import AliasService
+from trtcache_service.engines.aliases.service import AliasService
 from trtcache_service.engines.imports.rights import require_import_right
 from trtcache_service.engines.oci.reader import ArchivedAlias, ArchivedEntry, damaged, read_archive
 from trtcache_service.engines.records import entry_record

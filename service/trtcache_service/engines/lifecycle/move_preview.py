@@ -3,10 +3,10 @@
 from pydantic import BaseModel, Field
 
 from trtcache.aliases import AliasKeys, alias_name
-from trtcache_service.engines.aliases import AliasService, keys_by_member
+from trtcache_service.engines.aliases.interfaces import revision_changes
+from trtcache_service.engines.aliases.node_changes import NodeChange, node_changes
+from trtcache_service.engines.aliases.service import AliasService, keys_by_member
 from trtcache_service.engines.files import Files
-from trtcache_service.engines.interfaces import revision_changes
-from trtcache_service.engines.node_changes import NodeChange, node_changes
 
 
 class MovePreview(BaseModel):

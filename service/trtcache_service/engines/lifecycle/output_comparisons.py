@@ -28,8 +28,8 @@ from trtcache.store.names import DATA_NAME, checked_key, part_name
 from trtcache.store.operations.uploads import Upload
 from trtcache.store.store import Store
 from trtcache.target import options_selecting
+from trtcache_service.engines.aliases.interfaces import interface_changes, interface_of
 from trtcache_service.engines.files import Files
-from trtcache_service.engines.interfaces import interface_changes, interface_of
 from trtcache_service.engines.lifecycle.kept_sources import kept_request
 from trtcache_service.engines.local_files import submit_files
 from trtcache_service.engines.model_reader import ModelReader

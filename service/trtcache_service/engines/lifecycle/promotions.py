@@ -15,9 +15,9 @@ from trtcache.errors import (
 )
 from trtcache.lifecycle import ComparisonRecord, ComparisonRequest, Promotion, PromotionRequest
 from trtcache.store.operations.references import ExpectedState
-from trtcache_service.engines.aliases import AliasService, checked_message, keys_by_member
+from trtcache_service.engines.aliases.interfaces import dropped_targets, replacements, revision_changes
+from trtcache_service.engines.aliases.service import AliasService, checked_message, keys_by_member
 from trtcache_service.engines.files import Files
-from trtcache_service.engines.interfaces import dropped_targets, replacements, revision_changes
 from trtcache_service.engines.lifecycle.kept_sources import source_request
 from trtcache_service.engines.lifecycle.output_comparisons import OutputComparisons
 from trtcache_service.tokens import require_alias_right

@@ -31,7 +31,7 @@ from trtcache.store.manifests import EngineManifest
 from trtcache.store.store import Store
 from trtcache.target import choose, options_selecting
 from trtcache_service.engines.admission import Admission
-from trtcache_service.engines.aliases import AliasService, checked_message, keys_in
+from trtcache_service.engines.aliases.service import AliasService, checked_message, keys_in
 from trtcache_service.engines.files import Files
 from trtcache_service.engines.lifecycle.kept_sources import files_gone, kept_request, source_request
 from trtcache_service.engines.submit_result import SubmitResult

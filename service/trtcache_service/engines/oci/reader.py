@@ -23,7 +23,7 @@ from trtcache.store.manifests import EngineManifest
 from trtcache.store.names import MANIFEST, engine_name, is_key, part_name
 from trtcache.support.checksums import DamagedError, FileDigest, UnknownFormatError
 from trtcache.support.hashing_writer import HashingWriter
-from trtcache_service.engines.aliases import checked_message, keys_by_member, keys_in
+from trtcache_service.engines.aliases.service import checked_message, keys_by_member, keys_in
 from trtcache_service.engines.oci import image
 
 _CHUNK_BYTES = 1 << 20

@@ -15,7 +15,7 @@ from trtcache.store.manifests import EngineManifest
 from trtcache.store.names import MANIFEST
 from trtcache.store.store import Store
 from trtcache.support.checksums import canonical_json
-from trtcache_service.engines.aliases import AliasService
+from trtcache_service.engines.aliases.service import AliasService
 from trtcache_service.engines.files import Files, OpenFile
 from trtcache_service.engines.oci import image
 from trtcache_service.engines.signing.signatures import revision_with_digests

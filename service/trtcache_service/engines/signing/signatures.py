@@ -11,7 +11,7 @@ from trtcache.store.index.listing import Filter, Query
 from trtcache.store.manifests import EngineManifest
 from trtcache.store.store import Store
 from trtcache.upkeep import Damage
-from trtcache_service.engines.aliases import AliasService, keys_in
+from trtcache_service.engines.aliases.service import AliasService, keys_in
 from trtcache_service.engines.files import Files
 from trtcache_service.engines.signing.signer import Signer
 from trtcache_service.tokens import require_alias_right

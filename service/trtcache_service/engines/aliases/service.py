@@ -37,8 +37,8 @@ from trtcache.store.index.listing import model_name
 from trtcache.store.names import part_name
 from trtcache.store.operations.references import ExpectedState
 from trtcache.store.store import Store
+from trtcache_service.engines.aliases.interfaces import dropped_targets, revision_changes
 from trtcache_service.engines.files import Files
-from trtcache_service.engines.interfaces import dropped_targets, revision_changes
 from trtcache_service.engines.records import entry_record
 from trtcache_service.jobs.queueing import current_actor
 from trtcache_service.tokens import require_alias_right

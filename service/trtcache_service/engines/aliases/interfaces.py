@@ -8,8 +8,8 @@ from trtcache.aliases import AliasedEngine, Revision
 from trtcache.capabilities import numbers
 from trtcache.errors import TrtcacheError, listed
 from trtcache.store.manifests import EngineManifest
+from trtcache_service.engines.aliases.node_changes import node_changes
 from trtcache_service.engines.files import Files
-from trtcache_service.engines.node_changes import node_changes
 
 # For "input 'x'" or "output 'y'", this has a description of the tensor's type, shape and ranges.
 Interface = dict[str, str]

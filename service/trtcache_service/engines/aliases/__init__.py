@@ -1,0 +1,1 @@
+"""Aliases, and what moving one changes for the nodes that use it."""
