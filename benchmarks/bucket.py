@@ -19,7 +19,7 @@ import servers
 from filling import fill, revision_files, write_aliases
 from rollout import ask_each, resolving
 
-from service import medians, row
+from service import medians, print_table, row
 from trtcache.store.store import move_into_bucket
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
@@ -115,9 +115,7 @@ def measure(folder, bucket):
 def main():
     argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     with tempfile.TemporaryDirectory() as folder, BucketServer(Path(folder)) as bucket:
-        print("| Work | Target | trtcache | Beside | Ratio |\n|---|---|---|---|---|")
-        for cells in measure(Path(folder), bucket):
-            print(f"| {' | '.join(cells)} |", flush=True)
+        print_table(measure(Path(folder), bucket))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ import servers
 from filling import digest, fill, write_aliases
 from models import write_chain
 
-from service import medians, row
+from service import medians, print_table, row
 
 KEYS, ALIASES = 10_000, 1000
 NODE = "?compute_capability=8.9"
@@ -198,10 +198,7 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Rollout(Path(folder))
-        print("| Work | Target | trtcache | Beside | Ratio |\n|---|---|---|---|---|")
-        for name in arguments.rows:
-            for cells in getattr(benchmark, name)():
-                print(f"| {' | '.join(cells)} |", flush=True)
+        print_table(cells for name in arguments.rows for cells in getattr(benchmark, name)())
 
 
 if __name__ == "__main__":

@@ -42,6 +42,12 @@ def timed(work):
     return time.perf_counter() - started
 
 
+def print_table(rows):
+    print("| Work | Target | trtcache | Beside | Ratio |\n|---|---|---|---|---|")
+    for cells in rows:
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def row(work, target, ours, theirs, peer, form):
     return work, target, form.format(ours), f"{form.format(theirs)}, {peer}", f"{ours / theirs:.2f}"
 
@@ -223,10 +229,7 @@ def main():
         parser.error(f"install {' and '.join(missing)}: apt-get install nginx-light wrk curl")
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(Path(folder), arguments.resnet)
-        print("| Work | Target | trtcache | Beside | Ratio |\n|---|---|---|---|---|")
-        for name in arguments.rows:
-            for cells in getattr(benchmark, name)():
-                print(f"| {' | '.join(cells)} |", flush=True)
+        print_table(cells for name in arguments.rows for cells in getattr(benchmark, name)())
 
 
 if __name__ == "__main__":
