@@ -206,12 +206,13 @@ class Client:
         `sm_count`. TargetUnavailableError is raised unless they single out one engine. An alias that has members
         needs `member`.
         """
-        path, query = _alias_path(alias), validate(Node, node).model_dump(exclude_none=True)
+        path, wanted = _alias_path(alias), validate(Node, node)
+        query = wanted.model_dump(exclude_none=True)
         query |= {} if member is None else {"member": member_name(member)}
         request = f"{self.server} {path} {query}"
         if (signed := self._signed) is None:
             return self._with_offline_fallback(request, lambda it: self._request(Record, "GET", path, it, params=query))
-        check = signed.verifier.alias_check(alias_name(alias), query.get("member"), validate(Node, node))
+        check = signed.verifier.alias_check(alias_name(alias), query.get("member"), wanted)
 
         def send(policy: RetryPolicy) -> Record:
             response = self._transport.call("GET", path, policy, params=query)
@@ -558,12 +559,10 @@ class Client:
         `target` overrides fields of each engine's target. A failure is reported in the result, and is not raised.
         `on_end` gets each alias's result as soon as it is known. After an interruption, call this again.
         """
+        if names is None:
+            names = [alias.name for alias in self.list_aliases()]
         return rebuild_all(
-            [alias.name for alias in self.list_aliases()]
-            if names is None
-            else [names]
-            if isinstance(names, str)
-            else names,
+            [names] if isinstance(names, str) else names,
             validate(AliasRebuildRequest, {"target": dict(target or {}), "message": message}),
             lambda name, asked: self._post(
                 AliasRebuild, f"{_alias_path(name)}/rebuild", asked, params={"dry_run": dry_run}
