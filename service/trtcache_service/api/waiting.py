@@ -92,10 +92,12 @@ class Waiting:
         read: ReadRecord[AnyRecord],
         submitted: SubmitResult[AnyRecord],
         seconds: float,
+        *,
+        dry_run: bool = False,
     ) -> AnyRecord:
-        """Answer 200 for a hit, 201 or the error for a job that ends within `seconds`, and 202 for any other job."""
+        """Answer 200 for a hit or a dry run, 201 or the error for a job that ends within `seconds`, and else 202."""
         record = submitted.record
-        if record.is_active:
+        if record.is_active and not dry_run:
             if seconds:
                 record = await self._follow(request, read, record.key, seconds)
                 record.raise_if_failed()

@@ -51,9 +51,7 @@ async def post_calibration(
         submitted = await submit_when_read(partial(service.calibrations.submit, wanted, uploads, dry_run=dry_run))
     logs.context.get({})["key"] = submitted.record.key
     response.headers["Location"] = f"/calibrations/{submitted.record.key}"
-    if dry_run:
-        return submitted.answer()
-    return await waits.answer_post(request, response, service.calibrations.record, submitted, wait)
+    return await waits.answer_post(request, response, service.calibrations.record, submitted, wait, dry_run=dry_run)
 
 
 @router.get("/calibrations/{key}", summary="A table, by its own key", **_TABLE_ROUTE)

@@ -82,9 +82,7 @@ async def post_engine(
         with suppress(TrtcacheError):  # The hit is valid either way, and its record says if the table is missing.
             await waits.for_end(request, service.calibrations.record, submitted.table_job, wait)
             submitted = await run_in_threadpool(service.admission.submit, wanted, {}, dry_run=True)
-    return (
-        submitted.answer() if dry_run else await waits.answer_post(request, response, service.record, submitted, wait)
-    )
+    return await waits.answer_post(request, response, service.record, submitted, wait, dry_run=dry_run)
 
 
 @router.get("", summary="List engines and jobs, newest first")

@@ -58,9 +58,7 @@ async def rebuild_engine(
     asked = await json_body(request, service, RebuildRequest, may_be_empty=True)
     submitted = await run_in_threadpool(service.rebuilds.engine, key, asked.options, dry_run=dry_run)
     response.headers["Location"] = engine_link(submitted.record.key)
-    return (
-        submitted.answer() if dry_run else await waits.answer_post(request, response, service.record, submitted, wait)
-    )
+    return await waits.answer_post(request, response, service.record, submitted, wait, dry_run=dry_run)
 
 
 @router.post(
