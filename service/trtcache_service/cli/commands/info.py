@@ -16,7 +16,7 @@ from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_table, print_warnings, reported_failures
 from trtcache.client.files import existing_file, file_sha256
 from trtcache.errors import NotFoundError, UnavailableError
-from trtcache.support.text import format_size
+from trtcache.support.text import format_shape, format_size
 from trtcache_service.cli.alias_flags import AliasFlags
 from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
@@ -128,10 +128,10 @@ def _record_rows(record: "Record") -> _Rows:
 def _info_rows(info: dict[str, Any]) -> Iterator[list[str]]:
     for tensor in info["I/O Tensors"]:
         ranges = [it for it in tensor.get("ProfileInfo", []) if it.get("MinShape") != it.get("MaxShape")]
-        profiles = "".join(f", {_shape(it['MinShape'])} to {_shape(it['MaxShape'])}" for it in ranges)
+        profiles = "".join(f", {format_shape(it['MinShape'])} to {format_shape(it['MaxShape'])}" for it in ranges)
         yield [
             tensor["IOMode"].lower(),
-            f"{tensor['Name']}: {tensor['DataType']} {_shape(tensor['Dimensions'])}{profiles}",
+            f"{tensor['Name']}: {tensor['DataType']} {format_shape(tensor['Dimensions'])}{profiles}",
         ]
     counts = ", ".join(f"{count} {kind}" for kind, count in info["trtcache"]["layers_by_precision"].items())
     yield ["layers", f"{len(info['Layers'])}: {counts}"]
@@ -140,7 +140,3 @@ def _info_rows(info: dict[str, Any]) -> Iterator[list[str]]:
 def _layer_row(layer: dict[str, Any]) -> list[str]:
     formats = (it.get("Format/Datatype") or it.get("Datatype", "") for it in layer.get("Outputs", []))
     return [layer.get("LayerType", ""), ", ".join(dict.fromkeys(formats)), layer["Name"]]
-
-
-def _shape(dims: list[int]) -> str:
-    return "x".join("?" if size < 0 else str(size) for size in dims) or "scalar"

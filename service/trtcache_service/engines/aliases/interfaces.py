@@ -8,6 +8,7 @@ from trtcache.aliases import AliasedEngine, Revision
 from trtcache.capabilities import numbers
 from trtcache.errors import TrtcacheError, listed
 from trtcache.store.manifests import EngineManifest
+from trtcache.support.text import format_shape
 from trtcache_service.engines.aliases.node_changes import node_changes
 from trtcache_service.engines.files import Files
 
@@ -104,9 +105,5 @@ def _of_parts(manifest: EngineManifest) -> Interface:
 
 
 def _describe(dtype: str, dims: list[int], ranges: list[tuple[list[int], list[int]]]) -> str:
-    limits = [f"{_shape(low)} to {_shape(high)}" for low, high in ranges if not low == high == dims]
-    return f"{dtype} {_shape(dims)}" + (f" ({', '.join(limits)})" if limits else "")
-
-
-def _shape(dims: list[int]) -> str:
-    return "x".join("?" if size < 0 else str(size) for size in dims) or "scalar"
+    limits = [f"{format_shape(low)} to {format_shape(high)}" for low, high in ranges if not low == high == dims]
+    return f"{dtype} {format_shape(dims)}" + (f" ({', '.join(limits)})" if limits else "")
