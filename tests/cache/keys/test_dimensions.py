@@ -67,11 +67,36 @@ def test_two_sizes_are_min_and_max_and_a_formula_can_be_overridden():
         ("Max(6, floor(a/3)*4)", (6, 8, 20)),
         ("CeilToInt(IntTrueDiv(a, 3))", (2, 3, 6)),
         ("-b + a**2", (8, 62, 255)),
+        ("8*((a + 7)//8) - a + 1", (1, 1, 8)),
+        ("Mod(a, 4) + 1", (1, 1, 4)),
+        ("PythonMod(-a, b)", (0, 0, 7)),
+        ("(a - b) % 7", (0, 6, 6)),
+        ("Abs(a - 2*b - 1)", (0, 3, 13)),
+        ("a*(20 - a)", (64, 96, 100)),
+        ("TruncToInt(1.50000000000000*ToFloat(a))", (6, 12, 24)),
+        ("CleanDiv(a*b, b)", (4, 8, 16)),
+        ("a // (b - 3)**2", None),
         *((it, None) for it in ("a / 3", "a // (b - 1)", "b - a", "a + c", "floor(a, b)", "((a**3)**3)**3")),
     ],
 )
 def test_a_formula_is_worked_out(formula, expected):
     assert axis_expression(formula).range({"a": DimRange(4, 8, 16), "b": DimRange(1, 2, 8)}) == expected
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [("Mod(a, 4) + 1", (1, 1, 4)), ("a - a//2", (2, 4, 500_000)), ("a - b", (0, 6, 999_999)), ("a*b//b - a + 1", None)],
+)
+def test_a_wide_range_is_worked_out_in_few_steps_or_else_asked_for(formula, expected):
+    model = with_inputs({"x": ["a", "b"], "z": [formula]})
+    options = {"dims": {"a": [4, 8, 1_000_000], "b": [1, 2, 400]}}
+    if expected:
+        given = spec(model, options).profiles[0]["z"]
+        assert (*given.min, *given.opt, *given.max) == expected
+    else:
+        with pytest.raises(ProfileRequiredError) as caught:
+            spec(model, options)
+        assert [it["name"] for it in caught.value.extra["dimensions"]] == [formula]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +108,7 @@ def test_a_formula_is_worked_out(formula, expected):
         "exit()",
         "__import__('os')",
         "a**b",
+        "TruncToInt(0.333333333333333*a)",
         "9**9**9",
         "a[0]",
         "a\0",
