@@ -161,7 +161,8 @@ class _Diagnosis:
             self.error = kind(f"{cause} {advice}{self._quote if self._is_crash else ''}", nodes=faults_as_dicts(faults))
             return
         in_fp16 = {node.name for node in support.build_check.builds_in_fp16}
-        if not is_original or all(fault.node in in_fp16 for fault in faults):
+        # A crash depends on a node's neighbours, so only a trial of the whole model rules another precision out.
+        if not is_original or all(fault.node in in_fp16 or fault.reason == CRASHES for fault in faults):
             remedies += filter(None, [self._remedies.precision([] if is_original else [it.node for it in faults])])
             update()
         if is_original and not self._spec.min_part_nodes:

@@ -143,15 +143,19 @@ class BuildCheck:
             self._mismatch_count += 1
             self.mismatches += [] if trial.has_guessed_sizes else [ShapeMismatch(culprit, fault.reason)]
             return {}
-        options = self._options
+        options, trials = self._options, [trial]
+        if fault.reason == CRASHES:
+            # TensorRT crashes on some nodes only if they read the engine's inputs, as on Attention(x, x, x) in FP16.
+            sources = [it for it in node.predecessors() if it in search.context]
+            trials += filter(None, [search.trial([*before, *sources, node])] if sources else [])
         if options.precision:
             kept = [it for it in alike if it.name in options.keep_float]
-            if self._builds_in(options.precision, trial) and not (alike := kept):
+            if any(self._builds_in(options.precision, it) for it in trials) and not (alike := kept):
                 return {}
         blamed = alike if culprit is node else [culprit]
         if subgraphs(culprit):
             blamed = [self._inner_culprit(culprit, search) or culprit]
-        if self._builds_in("fp16", trial):
+        if any(self._builds_in("fp16", it) for it in trials):
             self.builds_in_fp16.update(blamed)
         return dict.fromkeys(blamed, fault.reason)
 

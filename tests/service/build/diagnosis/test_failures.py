@@ -166,6 +166,30 @@ def test_attention_in_fp32(server):
     assert "The model builds with no keep_float." in kept
 
 
+def _self_attention(before, last="Neg"):
+    text = f"""(float[1,2,8,32] x) => (float[?] y) {{
+        m = MatMul(x, w)  {before}  a = Attention<is_causal=1>(n, n, n)  y = {last}(a) }}"""
+    return parsed(text, opset=23, w=(32, 32), g=(32,), s=np.int64([1, 2, 8, 32]))
+
+
+@pytest.mark.parametrize(
+    "before", ["n = MatMul(m, w)", "n = RMSNormalization(m, g)", "r = Reshape(m, s)  n = Identity(r)"]
+)
+def test_attention_that_crashes_tensorrt_when_it_is_tried_alone(server, before):
+    model = _self_attention(before)
+    server.build(model, {"precision": "fp16"})
+    assert "The model builds with precision fp16." in server.post(model).json()["detail"]
+    kept = server.post(model, {"precision": "fp16", "keep_float": ["A"]}).json()["detail"]
+    assert "The model builds with no keep_float." in kept
+
+
+def test_such_attention_is_not_blamed_in_fp16_beside_another_node(server):
+    model = _self_attention("n = MatMul(m, w)", last="NonZero")
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    assert [it["node"] for it in server.post(model, {"precision": "fp16"}).json()["nodes"]] == ["Y"]
+    assert _layout(server.build(model, PARTITION | {"precision": "fp16"})) == [("engine", "M N A"), ("onnx", "Y")]
+
+
 @pytest.mark.parametrize("model", [{"width": 5}, {"last": "Det"}])
 def test_fp16_is_not_recommended_where_it_fails_too(server, model):
     model = _attention(**model)
