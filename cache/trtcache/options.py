@@ -279,6 +279,9 @@ class BuilderOptions(Section):
     workspace_mib: int | None = Field(
         None, ge=0, le=2**30, description="The most scratch memory that the engine may use on the GPU, in MiB."
     )
+    tactic_shared_memory: Annotated[int | None, BeforeValidator(_not_a_bool)] = Field(
+        None, ge=0, lt=2**63, description="The most shared memory that a kernel may use on the GPU, in bytes."
+    )
     tf32: Annotated[bool, TensorRtSetting(flag="TF32", trtexec=("--noTF32",))] = Field(
         True, description="Let FP32 convolutions and matrix products round their inputs to TF32, which is faster."
     )
@@ -289,6 +292,9 @@ class BuilderOptions(Section):
         bool,
         TensorRtSetting(flag="VERSION_COMPATIBLE", trtexec=("--versionCompatible", "--vc"), needs={CLASSIC: Need()}),
     ] = Field(False, description="Make the engine load in later releases of TensorRT too.")
+    exclude_lean_runtime: Annotated[
+        bool, TensorRtSetting(flag="EXCLUDE_LEAN_RUNTIME", trtexec=("--excludeLeanRuntime",))
+    ] = Field(False, description="Leave the lean runtime out of a version-compatible engine.")
     refit: Annotated[
         bool,
         TensorRtSetting(

@@ -30,7 +30,7 @@ from trtcache.options import AccuracyOptions, BuilderOptions, CalibrationOptions
 from trtcache.precisions import PRECISIONS, in_table_order
 from trtcache.request import BuildRequest
 from trtcache.support.checksums import canonical_json
-from trtcache.target import AvailableTarget, Choice, choose
+from trtcache.target import WINDOWS, AvailableTarget, Choice, choose
 
 # Raise a version when its step gives a different result for the same input. It is only in keys that use the step.
 CALIBRATION_VERSION = 1
@@ -222,7 +222,9 @@ def _effective_builder_options(request: BuildRequest, model: ModelSummary, choic
         )
     dtypes = {it.name: it.dtype for it in model.inputs}
     inputs = resolve_formats(builder.input_formats, dtypes, "builder.input_formats")
+    holds_lean_runtime = builder.version_compatible and choice.target.platform != WINDOWS
     effective = {
+        "exclude_lean_runtime": builder.exclude_lean_runtime and holds_lean_runtime,
         "gpu_fallback": builder.gpu_fallback and builder.dla_core is not None,
         "input_formats": {name: str(it) for name, it in inputs.items()},
         # Only the worker knows the outputs, so their formats are keyed as written.

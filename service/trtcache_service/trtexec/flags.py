@@ -26,7 +26,7 @@ _HONOURED = """
     onnx= saveEngine= exportLayerInfo= dumpLayerInfo skipInference buildOnly device=
     minShapes= optShapes= maxShapes= shapes= profile= useProfile= inputIOFormats= outputIOFormats=
     best stronglyTyped calib= precisionConstraints= layerPrecisions= layerOutputTypes=
-    memPoolSize= workspace= sparsity= excludeLeanRuntime tacticSources= preview=
+    memPoolSize= workspace= sparsity= useRuntime= tacticSources= preview=
     hardwareCompatibilityLevel= runtimePlatform= computeCapabilities=
     plugins= staticPlugins= dynamicPlugins= setPluginsToSerialize=
 """
@@ -64,7 +64,6 @@ _IGNORED = {
 }
 
 _REFUSED = {
-    "it chooses the runtime that loads an engine. To build for the lean one, give --versionCompatible": "useRuntime=",
     "no plugin replaces a standard operator here. Give the node an operator of its own": "enablePluginOverride",
     "trtcache marks no debug tensors. Make them outputs of the model": "markDebug= markUnfusedTensorsAsDebugTensors",
     "of the DLA's settings, trtcache has --useDLACore and --allowGPUFallback alone": """
@@ -88,7 +87,7 @@ _REFUSED = {
 }
 
 # Values that ask for what happens anyway.
-_DEFAULTS = {"--useRuntime": "full", "--profilingVerbosity": "detailed", "--maxBatch": "1", "--batch": "1"}
+_DEFAULTS = {"--profilingVerbosity": "detailed", "--maxBatch": "1", "--batch": "1"}
 # Flags that differ in one of these words or in a digit are spelt alike, but mean different things.
 _MEANING = re.compile(r"^--no|min|max|opt|input|output|load|save|dump|export|calib|static|dynamic|layer|ref|[0-9]")
 _FORM = "Flags are written as --onnx=model.onnx. Give options that trtexec has no flag for in --options=FILE."

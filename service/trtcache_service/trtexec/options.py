@@ -28,7 +28,8 @@ def translate(line: Line, model: ModelFacts) -> Path | None:
     set_profiles(line, model)
     _set_builder(line)
     _set_previews(line)
-    _set_workspace(line)
+    _set_runtime(line)
+    _set_memory_pools(line)
     _set_target(line)
     _set_formats(line, model)
     return set_precision(line, model)
@@ -62,26 +63,40 @@ def _set_previews(line: Line) -> None:
             line.notes.append(f"--preview={item} ignored: TensorRT 10 and later cannot turn this feature off.")
 
 
-def _set_workspace(line: Line) -> None:
+def _set_runtime(line: Line) -> None:
+    """As in trtexec, the lean and dispatch runtimes imply --versionCompatible, because they load no other engine."""
+    if runtime := line.choice("--useRuntime", {"full": None, "lean": "lean", "dispatch": "dispatch"}):
+        line.notes.append(f"--useRuntime={runtime} makes the engine version-compatible. The full runtime builds it.")
+        line.set("builder.version_compatible", True, line.origins.get("builder.version_compatible", "--useRuntime"))
+
+
+def _set_memory_pools(line: Line) -> None:
     flag, size = "--workspace", line.value("--workspace")
     pools = named_values("--memPoolSize", ",".join(line.values("--memPoolSize")), "workspace:4096")
     for pool, text in pools.items():
         if pool.lower() == "workspace":
             flag, size = "--memPoolSize", text
+        elif pool.lower() == "tacticsharedmem":
+            line.set("builder.tactic_shared_memory", int(_bytes("--memPoolSize", text)), "--memPoolSize")
         elif pool.lower() in _DLA_POOLS and "builder.dla_core" not in line.options:
             line.notes.append(f"--memPoolSize={pool} ignored: the line does not build for a DLA.")
         else:
-            raise refusal("--memPoolSize", f"trtcache limits the pool workspace alone. Leave {pool!r:.100} out")
+            reason = f"trtcache limits only the pools workspace and tacticSharedMem. Leave {pool!r:.100} out"
+            raise refusal("--memPoolSize", reason)
     if size is None:
         return
+    mib, rest = divmod(_bytes(flag, size), 1 << 20)
+    if rest:
+        line.notes.append(f"{flag} is rounded down to {mib} MiB.")
+    line.set("builder.workspace_mib", mib, flag)
+
+
+def _bytes(flag: str, size: str) -> Fraction:
     if (match := _SIZE.fullmatch(size.strip().lower())) is None:
         raise InvalidOptionsError(
             f"{flag} has the size {size!r:.100}. Give MiB, or a number that ends in B, K, M or G."
         )
-    mib, rest = divmod(Fraction(match[1]) * _UNITS[match[2] or match[3] or "m"], 1 << 20)
-    if rest:
-        line.notes.append(f"{flag} is rounded down to {mib} MiB.")
-    line.set("builder.workspace_mib", mib, flag)
+    return Fraction(match[1]) * _UNITS[match[2] or match[3] or "m"]
 
 
 def _set_target(line: Line) -> None:
@@ -91,9 +106,6 @@ def _set_target(line: Line) -> None:
         line.set("target.platform", platform, "--runtimePlatform")
     if capabilities := line.value("--computeCapabilities"):
         line.set("target.compute_capability", capabilities.split(","), "--computeCapabilities")
-    # Only a version-compatible engine for Linux holds a lean runtime, so the flag is harmless elsewhere.
-    if line.first_of("--excludeLeanRuntime") and "builder.version_compatible" in line.options and not platform:
-        raise refusal("--excludeLeanRuntime", "a version-compatible engine for Linux always embeds it. Leave it out")
 
 
 def _set_formats(line: Line, model: ModelFacts) -> None:

@@ -35,6 +35,7 @@ def test_each_option_changed_alone_gives_its_own_key():
 def test_each_builder_option_gives_its_own_key_with_classic_tensorrt():
     changes = [{}, *({name: value} for name, value in (BUILDER_CHANGES | CLASSIC_CHANGES).items())]
     changes.append({"dla_core": 0, "gpu_fallback": True})
+    changes += [{"version_compatible": True, "exclude_lean_runtime": True}, {"tactic_shared_memory": 1}]
     changes += [{name: 1} for name in ("max_aux_streams", "max_tactics", "tiling_optimization_level")]
     changes += [{"l2_limit_for_tiling": 1}, {"tactic_sources": "-jit_convolutions"}, {"direct_io": True}]
     changes += [

@@ -60,6 +60,8 @@ _EXAMPLES = {
     "target.hardware_compatibility": ("none", "ampere_plus", {}),
     "builder.optimization_level": (3, 4, {}),
     "builder.workspace_mib": (None, 64, {}),
+    "builder.tactic_shared_memory": (None, 48 << 10, {}),
+    "builder.exclude_lean_runtime": (False, True, {"builder.version_compatible": True}),
     "builder.max_aux_streams": (None, 0, {}),
     "builder.tactic_sources": ("", "-jit_convolutions", {}),
     "builder.max_tactics": (None, 4, {}),

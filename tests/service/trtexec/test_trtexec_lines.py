@@ -152,6 +152,17 @@ HALF = {"precision": "fp16"}
         ("--useDLACore=1 --allowGPUFallback", {"builder": {"dla_core": 1, "gpu_fallback": True}}),
         ("--versionCompatible --refit", {"builder": {"version_compatible": True, "refit": True}}),
         ("--stripWeights --allowWeightStreaming", {"builder": {"strip_weights": True, "weight_streaming": True}}),
+        *(
+            (flags, {"builder": {"version_compatible": True}})
+            for flags in ("--versionCompatible --useRuntime=lean", "--useRuntime=dispatch")
+        ),
+        ("--vc --excludeLeanRuntime", {"builder": {"version_compatible": True, "exclude_lean_runtime": True}}),
+        ("--excludeLeanRuntime --useRuntime=full", {}),
+        (
+            "--memPoolSize=workspace:4096,tacticSharedMem:0.046",
+            {"builder": {"workspace_mib": 4096, "tactic_shared_memory": 48234}},
+        ),
+        ("--memPoolSize=tacticSharedMem:48K", {"builder": {"tactic_shared_memory": 48 << 10}}),
         ("--stripAllWeights", {"builder": {"strip_weights": True, "refit": True}}),
         ("--hardwareCompatibilityLevel=Ampere+", {"target": {"hardware_compatibility": "ampere_plus"}}),
         (
@@ -253,7 +264,7 @@ def test_a_hint_never_suggests_a_flag_with_another_meaning(typed, meant):
         ("--useDLACore=0 --memPoolSize=workspace:1,dlaSRAM:1", "--memPoolSize cannot.*dlaSRAM"),
         ("--memPoolSize=4096", "workspace:4096"),
         ("--memPoolSize=workspace:-1", "size '-1'"),
-        ("--vc --excludeLeanRuntime", "--excludeLeanRuntime cannot"),
+        ("--useRuntime=small", "full, lean, dispatch"),
         ("--preview=+new", "Write \\+ or - before"),
         ("--best --stronglyTyped", "Give one"),
         (f"{OBEY} --layerPrecisions=add:fp16", "--layerPrecisions cannot.*'add' cannot run in fp16"),

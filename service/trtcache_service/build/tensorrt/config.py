@@ -22,7 +22,7 @@ def create_config(trt: Any, builder: Any, options: BuilderOptions, target: Targe
     if options.version_compatible:
         if target.platform == WINDOWS:  # this machine has no lean runtime for Windows to embed
             config.set_flag(trt.BuilderFlag.EXCLUDE_LEAN_RUNTIME)
-        else:
+        elif not options.exclude_lean_runtime:
             load_lean_runtime()
     return config
 
@@ -48,6 +48,8 @@ def _set_options(trt: Any, config: Any, options: BuilderOptions) -> None:
         config.set_flag(trt.BuilderFlag.REFIT_IDENTICAL)
     if options.workspace_mib is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
+    if options.tactic_shared_memory is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.TACTIC_SHARED_MEMORY, options.tactic_shared_memory)
 
 
 def _set_target(trt: Any, config: Any, target: Target) -> None:

@@ -83,7 +83,8 @@ def context_notes(subject: EngineDescription) -> list[str]:
 def _check_has_no_host_code(subject: EngineDescription) -> None:
     """Neither provider sets engine_host_code_allowed, or has an option for it."""
     causes = {}
-    if subject.builder.version_compatible and subject.target.platform != WINDOWS:
+    builder = subject.builder
+    if builder.version_compatible and not builder.exclude_lean_runtime and subject.target.platform != WINDOWS:
         causes["builder.version_compatible"] = "the lean runtime"
     if subject.embeds_plugins:
         causes["embed_plugins"] = "its plugins"

@@ -61,6 +61,10 @@ def test_options_reach_the_builder(classic, machine):
     assert engine["flags"] == ["EXCLUDE_LEAN_RUNTIME", "TF32", "VERSION_COMPATIBLE"]
     assert (engine["hardware_compatibility_level"], engine["runtime_platform"]) == (None, "WINDOWS_AMD64")
 
+    options = {"builder": {"version_compatible": True, "exclude_lean_runtime": True}}
+    engine = built(classic, classic.build(models.dense(), options))
+    assert engine["flags"] == ["EXCLUDE_LEAN_RUNTIME", "TF32", "VERSION_COMPATIBLE"]
+
 
 @pytest.mark.parametrize(
     ("fault", "options", "code", "message"),

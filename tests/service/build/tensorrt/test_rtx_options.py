@@ -76,3 +76,11 @@ def test_tuning_settings_are_applied_or_left_out_with_a_warning(server):
     assert config.get_tactic_sources() == 1 << int(trt.TacticSource.EDGE_MASK_CONVOLUTIONS)
     assert config.tiling_optimization_level == trt.TilingOptimizationLevel.MODERATE
     assert config.get_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10)
+
+
+def test_the_limit_on_shared_memory_reaches_the_builder(server):
+    options = {"tactic_shared_memory": 48 << 10}
+    target = Target(**server.build(models.conv(), {"builder": options})["target"])
+    builder = trt.Builder(trt.Logger(trt.Logger.INTERNAL_ERROR))
+    config = create_config(trt, builder, BuilderOptions(**options), target)
+    assert config.get_memory_pool_limit(trt.MemoryPoolType.TACTIC_SHARED_MEMORY) == 48 << 10

@@ -43,6 +43,11 @@ def test_onnx_runtime_gets_no_engine_with_host_code(target):
         as_ort(subject(target=target, plugins=[plugin("a.so", "dynamic") | {"embedded": True}]), "net")
 
 
+def test_an_engine_without_its_lean_runtime_is_exported():
+    excluded = subject(target=L4, version_compatible=True, exclude_lean_runtime=True)
+    assert onnx.load_from_string(as_ort(excluded, "net")).graph.node[0].op_type == "EPContext"
+
+
 def test_a_version_compatible_engine_for_windows_holds_no_lean_runtime():
     for_windows = subject(target=L4.model_copy(update={"platform": "windows-x86_64"}), version_compatible=True)
     assert onnx.load_from_string(as_ort(for_windows, "net")).graph.node[0].op_type == "EPContext"
