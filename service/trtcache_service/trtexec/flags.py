@@ -5,7 +5,8 @@ In the lists, a name that ends in `=` takes a value.
 
 import difflib
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from trtcache.errors import InvalidOptionsError
@@ -23,7 +24,7 @@ class Flag:
 
 # The fields of BuilderOptions and the rows of PRECISIONS name further flags.
 _HONOURED = """
-    onnx= saveEngine= exportLayerInfo= dumpLayerInfo skipInference buildOnly device=
+    onnx= output= saveEngine= exportLayerInfo= dumpLayerInfo skipInference buildOnly device=
     minShapes= optShapes= maxShapes= shapes= profile= useProfile= inputIOFormats= outputIOFormats=
     best stronglyTyped calib= precisionConstraints= layerPrecisions= layerOutputTypes=
     memPoolSize= workspace= sparsity= useRuntime= tacticSources= preview=
@@ -56,6 +57,7 @@ _IGNORED = {
     """,
     "without a flag for another precision, the model keeps its own types": "fp32",
     "it checks only a safety engine": "consistency",
+    "trtcache has its own limits on accuracy": "accuracyAlgorithm= accuracyThreshold= atol= rtol=",
     "TensorRT 10 dropped it, and a lower --builderOptimizationLevel now shortens a build": "heuristic",
     "trtcache leaves it to TensorRT how to implement a layer, which gives the same results": """
         pluginInstanceNorm pi decomposableAttentions=
@@ -63,12 +65,15 @@ _IGNORED = {
     "the engine is built for its target, with a GPU only if TensorRT needs one": "useGpu cpuOnly",
 }
 
+_DLA = "layerDeviceTypes= buildDLAStandalone uint8AsymmetricQuantizationDLA"
+_OTHER_FORMATS = "uff= uffInput= uffNHWC model= deploy="
+_BATCH = "maxBatch= batch="
+_SHAPES = ("--minShapes", "--optShapes", "--maxShapes", "--shapes")
+
 _REFUSED = {
     "no plugin replaces a standard operator here. Give the node an operator of its own": "enablePluginOverride",
     "trtcache marks no debug tensors. Make them outputs of the model": "markDebug= markUnfusedTensorsAsDebugTensors",
-    "of the DLA's settings, trtcache has --useDLACore and --allowGPUFallback alone": """
-        layerDeviceTypes= buildDLAStandalone uint8AsymmetricQuantizationDLA
-    """,
+    "trtcache builds an ordinary engine, and offers every layer to the DLA. Use trtexec for anything else": _DLA,
     "trtcache builds no safety engines. Use trtexec for those": """
         safe restricted dumpKernelText safetyPlugins= remoteAutoTuningConfig=
     """,
@@ -76,14 +81,14 @@ _REFUSED = {
         tuneBuildRoutes= tuneBuildRouteFile= tuningSearch= tuningTimeOut= tuningCacheFile= tuningResultFile= continue
         dryRun helpBuildRoute saveAllEngines setBuildRoute=
     """,
-    "that check would not run, and so could not fail. Give --validation-data in its place": """
-        loadRefOutputs= refPair= accuracyAlgorithm= accuracyThreshold= atol= rtol=
+    "that check would not run, and so could not fail. Leave it out: trtcache has a check of its own": """
+        loadRefOutputs= refPair=
     """,
     "trtcache builds engines and runs none. Use trtexec for that, or `trtcache info FILE`": """
         loadEngine= getPlanVersionOnly
     """,
-    "trtcache reads ONNX alone. Convert the model, and give --onnx": "uff= uffInput= uffNHWC model= deploy= output=",
-    "an ONNX model's batch is one of its axes. Give --minShapes, --optShapes and --maxShapes": "maxBatch= batch=",
+    "trtcache reads ONNX alone. Convert the model, and give --onnx": _OTHER_FORMATS,
+    "an ONNX model's batch is one of its axes. Give --minShapes, --optShapes and --maxShapes": _BATCH,
 }
 
 # Values that ask for what happens anyway.
@@ -129,6 +134,19 @@ def _misspelt(name: str) -> Flag | None:
     alike = [known for known in FLAGS if sorted(_MEANING.findall(known)) == meaning]
     nearest = difflib.get_close_matches(name[2:], [known[2:] for known in alike], n=1, cutoff=0.75)
     return FLAGS[f"--{nearest[0]}"] if nearest and (len(name) > 6 or sorted(nearest[0]) == sorted(name[2:])) else None
+
+
+def on_line(flag: Flag, given: Collection[str]) -> Flag:
+    """How a flag is handled beside the honoured flags `given`, which can leave a refused flag without effect."""
+    harmless = (
+        (_DLA, "--useDLACore" not in given, "the line does not build for a DLA"),
+        (_OTHER_FORMATS, "--onnx" in given, "it is for Caffe and UFF models, and the line has an ONNX model"),
+        (_BATCH, any(name in given for name in _SHAPES), "the line's shapes set an ONNX model's batch"),
+    )
+    for words, applies, reason in harmless:
+        if applies and flag in _flags(words, "refused", flag.reason):
+            return replace(flag, handling="ignored", reason=reason)
+    return flag
 
 
 def is_default(flag: Flag, value: str) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trtcache.errors import InvalidOptionsError, listed
-from trtcache_service.trtexec.flags import find_flag, is_default
+from trtcache_service.trtexec.flags import Flag, find_flag, is_default, on_line
 
 _Chosen = TypeVar("_Chosen")
 
@@ -20,7 +20,7 @@ class Line:
         self.given: list[tuple[str, str]] = []  # the honoured flags and their values, in order
         self.options: dict[str, Any] = {}  # by their paths, such as "builder.tf32"
         self.origins: dict[str, str] = {}  # the flag that each option came from
-        not_honoured: dict[str, dict[str, list[str]]] = {"ignored": {}, "refused": {}}
+        others: list[Flag] = []
         # A script with CRLF leaves a return on the last word of each line, and an unset variable an empty word.
         pending = [word for word in (it.strip("\r") for it in reversed(arguments)) if word.strip()]
         while pending:
@@ -39,7 +39,10 @@ class Line:
             if flag.handling == "honoured":
                 self.given.append((flag.name, value))
             elif not is_default(flag, value):
-                not_honoured[flag.handling].setdefault(flag.reason, []).append(flag.name)
+                others.append(flag)
+        not_honoured: dict[str, dict[str, list[str]]] = {"ignored": {}, "refused": {}}
+        for flag in (on_line(it, dict(self.given)) for it in others):
+            not_honoured[flag.handling].setdefault(flag.reason, []).append(flag.name)
         if refused := _by_reason(not_honoured["refused"], "cannot be honoured"):
             raise InvalidOptionsError(
                 " ".join(refused), flags=[it for names in not_honoured["refused"].values() for it in names]

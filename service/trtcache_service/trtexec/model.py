@@ -1,5 +1,6 @@
 """The facts about a model that some of trtexec's flags need. The model is opened only if a flag needs one."""
 
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -41,6 +42,12 @@ class ModelFacts:
     def written_node_names(self) -> set[str]:
         """The names of all nodes, including constants and nodes that no output depends on."""
         return {node.name for node in self._model.proto.graph.node}.union(self.node_names)
+
+    def has_only_nodes_like(self, patterns: list[str]) -> bool:
+        """Whether `keep_float` with these names and globs would name every node that an output depends on."""
+        graphs = (graph for body in self._model.bodies for graph in body.graph.walk())
+        names = {node.proto.name for graph in graphs for node in graph.nodes}.difference(patterns)
+        return all(any(fnmatchcase(name, pattern) for pattern in patterns) for name in names)
 
     def has_weights_of(self, onnx_type: int) -> bool:
         """Variants that differ only in their exponent count too, such as FLOAT8E5M2 for FLOAT8E4M3FN."""

@@ -10,7 +10,7 @@ from trtcache.options import BuilderOptions
 from trtcache.target import WINDOWS
 from trtcache_service.trtexec.line import Line, named_values, refusal
 from trtcache_service.trtexec.model import ModelFacts
-from trtcache_service.trtexec.precision import set_precision
+from trtcache_service.trtexec.precision import calibration_table, set_precision
 from trtcache_service.trtexec.shapes import set_profiles, shape_flags
 
 _LEVELS = {"none": "none", "ampere+": "ampere_plus", "sameComputeCapability": "same_compute_capability"}
@@ -23,7 +23,7 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?) ?(?:(b)|([kmg])(?:i?b)?)?")
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
-def translate(line: Line, model: ModelFacts) -> Path | None:
+def translate(line: Line, model: ModelFacts, *, has_calibration_data: bool = False) -> Path | None:
     """Fill in the line's options and notes. Return the path of the calibration table, if one is used."""
     set_profiles(line, model)
     _set_builder(line)
@@ -32,7 +32,9 @@ def translate(line: Line, model: ModelFacts) -> Path | None:
     _set_memory_pools(line)
     _set_target(line)
     _set_formats(line, model)
-    return set_precision(line, model)
+    _check_outputs(line, model)
+    set_precision(line, model)
+    return calibration_table(line, has_calibration_data=has_calibration_data)
 
 
 def _set_builder(line: Line) -> None:
@@ -47,7 +49,8 @@ def _set_builder(line: Line) -> None:
         line.set("builder.tactic_sources", ",".join(sources), "--tacticSources")
     if sparsity := line.choice("--sparsity", {word: word for word in ("disable", "enable", "force")}):
         if sparsity == "force":
-            raise refusal("--sparsity=force", "it overwrites half of the weights with zeros. Give --sparsity=enable")
+            reason = "it overwrites half of the weights with zeros. Prune the model, and then give --sparsity=enable"
+            raise refusal("--sparsity=force", reason)
         line.set("builder.sparsity", sparsity == "enable", "--sparsity")
 
 
@@ -124,6 +127,16 @@ def _set_formats(line: Line, model: ModelFacts) -> None:
                 "format for each, or one for all."
             )
         line.set(f"builder.{role}_formats", dict(zip(names, formats, strict=True)), flag)
+
+
+def _check_outputs(line: Line, model: ModelFacts) -> None:
+    """--output chose the outputs of a Caffe or UFF model. It is harmless if the ONNX model has those outputs."""
+    if not (names := [name for text in line.values("--output") for name in text.split(",")]):
+        return
+    if lacking := [f"{name!r:.200}" for name in names if name not in model.output_names]:
+        reason = f"an engine has its ONNX model's outputs. Export the model with {listed(lacking)} among them"
+        raise refusal("--output", reason)
+    line.notes.append("--output ignored: an engine has all of its ONNX model's outputs.")
 
 
 def in_trtexec_terms(error: TrtcacheError, line: Line) -> TrtcacheError:

@@ -30,8 +30,8 @@ def _precisions_by_flag(line: Line, model: ModelFacts) -> dict[str, str]:
     return found
 
 
-def set_precision(line: Line, model: ModelFacts) -> Path | None:
-    """Set `precision`, `remainder` and `keep_float`. Return the path of the calibration table, if one is used."""
+def set_precision(line: Line, model: ModelFacts) -> None:
+    """Set `precision`, `remainder` and `keep_float`."""
     precisions = _precisions_by_flag(line, model)
     flags = list(precisions)
     if flags and line.first_of("--stronglyTyped"):
@@ -39,6 +39,13 @@ def set_precision(line: Line, model: ModelFacts) -> Path | None:
             raise InvalidOptionsError("--best changes the model's types, and --stronglyTyped keeps them. Give one.")
         line.notes.append(f"{listed(flags)} ignored: as in trtexec, --stronglyTyped keeps the model's own types.")
         flags = []
+    if flags and (only := _type_of_every_layer(line, flags)):
+        if overruled := [flag for flag in flags if precisions[flag] != only]:
+            line.notes.append(
+                f"--layerPrecisions overrules {listed(overruled)}: the engine is built in {only.upper()}."
+            )
+        precisions = {} if only == "fp32" else {f"--{only}" if f"--{only}" in flags else "--best": only}
+        flags = list(precisions)
     has_fp16 = "--fp16" in flags or "--best" in flags
     if flags:
         line.set("precision", precisions[flags[0]], flags[0])
@@ -59,14 +66,35 @@ def set_precision(line: Line, model: ModelFacts) -> Path | None:
             reason = f"beside {precision.upper()}, the other layers run in FP32, or with --fp16 in FP16"
         line.notes.append(f"--bf16 ignored: {reason}.")
     _set_kept_layers(line, model, precision, remainder)
-    return _table(line, precision)
+    if (kept := line.options.get("keep_float")) and model.has_only_nodes_like(kept):
+        line.notes.append(f"{line.origins['keep_float']} overrules {listed(flags)}: the engine is built in FP32.")
+        for option in ("precision", "remainder", "keep_float"):
+            line.options.pop(option, None)
+            line.origins.pop(option, None)
 
 
-def _table(line: Line, precision: str) -> Path | None:
+def _type_of_every_layer(line: Line, flags: list[str]) -> str | None:
+    """The float type that --layerPrecisions gives `*`, if `flags` allow it and any other layer has it or FP32."""
+    if (text := line.value("--layerPrecisions")) is None or not _has_layer_constraints(line):
+        return None
+    asked = {name: value.lower() for name, value in named_values("--layerPrecisions", text, "conv1:fp32").items()}
+    allowed = {"fp32", *(it for it in ("fp16", "bf16") if f"--{it}" in flags or "--best" in flags)}
+    only = asked.get("*", "")
+    return only if only in allowed and set(asked.values()) <= {only, "fp32", *_NEVER_LOWERED} else None
+
+
+def calibration_table(line: Line, *, has_calibration_data: bool) -> Path | None:
+    """The path of the calibration table, if one is used. The line's precision must be set."""
     if (table := line.path("--calib")) is None:
         return None
-    if not PRECISIONS[precision].needs_calibration:
-        line.notes.append("--calib ignored: as in trtexec, it needs --int8.")
+    if not PRECISIONS[line.options.get("precision", "fp32")].needs_calibration:
+        reason = (
+            "no layer is quantized" if line.first_of("--int8", "--best", "--fp8") else "as in trtexec, it needs --int8"
+        )
+        line.notes.append(f"--calib ignored: {reason}.")
+        return None
+    if has_calibration_data and not table.exists():
+        line.notes.append("--calib ignored: it names no file, so the scales come from --calibration-data.")
         return None
     if not table.is_file():
         raise NotFoundError(
@@ -154,7 +182,7 @@ def _kept_by(
             )
             # Such a line protects a layer from quantization, and FP32 does that at least as well as 16 bits.
             is_safer = PRECISIONS[line.options.get("precision", "fp32")].is_quantized and others <= {"fp16", "bf16"}
-            if (is_binding and not is_safer) or pattern == "*":
+            if is_binding and (pattern == "*" or not is_safer):
                 raise refusal(flag, f"{reason}. Write fp32 for it, or change the line's precision")
             line.notes.append(f"{flag}: {reason}. It stays in fp32.")
         if claimed and "precision" in line.options:

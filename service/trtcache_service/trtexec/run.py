@@ -58,7 +58,7 @@ def _run(line: Line, setup: Setup) -> Outcome:
     if (model := line.value("--onnx")) is None:
         raise InvalidOptionsError("The line names no model. Add --onnx=model.onnx.")
     model = str(home_path(model)) if model.startswith("~") else model
-    table = translate(line, ModelFacts(model))
+    table = translate(line, ModelFacts(model), has_calibration_data=bool(setup.data.get("calibration_data")))
     if wants_layers := line.first_of("--exportLayerInfo", "--dumpLayerInfo"):
         line.set("inspector_serialize", True, wants_layers)
     own_plugins = local_plugin_dir(line, lambda: _plugin_dir(setup.plugin_dir)) if setup.is_local else nullcontext()

@@ -132,6 +132,15 @@ HALF = {"precision": "fp16"}
             INT8 | {"remainder": "fp16", "keep_float": ["/head/fc[1]"]},
         ),
         (f"{OBEY} --layerPrecisions=add:fp32", {}),
+        ("--fp16 --precisionConstraints=prefer --layerPrecisions=*:fp32", {}),
+        (f"--best --calib=calib.cache {OBEY} --layerPrecisions=*:fp32", {}),
+        (f"--fp16 {OBEY} --layerOutputTypes=*:fp32", {}),
+        (f"--fp16 {OBEY} --layerPrecisions=add:fp32,/head/*:fp32,relu:fp32", {}),
+        (f"--best {OBEY} --layerPrecisions=*:fp16,add:fp32", HALF | {"keep_float": ["add"]}),
+        (f"--fp16 --bf16 {OBEY} --layerPrecisions=*:bf16", {"precision": "bf16"}),
+        ("--precisionConstraints=prefer --layerPrecisions=*:fp16", {}),
+        ("--onnx=model.onnx --output=y,z --deploy=net.prototxt --uffNHWC", {}),
+        ("--maxBatch=16 --buildDLAStandalone --layerDeviceTypes=add:GPU --atol=0.1", {}),
         ("--noTF32 --sparsity=enable", {"builder": {"tf32": False, "sparsity": True}}),
         ("--builderOptimizationLevel=5", {"builder": {"optimization_level": 5}}),
         *(
@@ -202,7 +211,28 @@ def test_every_flag_is_ignored_with_a_note_or_refused_by_name(read):
             assert (line.options, line.notes) == ({}, [f"{flag.name} ignored: {flag.reason}."])
         elif flag.handling == "refused":
             with pytest.raises(InvalidOptionsError, match=f"^{flag.name} cannot be honoured"):
-                read(word)
+                read(f"{word} --useDLACore=0")
+
+
+def test_no_refusal_suggests_a_flag_that_is_on_the_line(read):
+    others = f"--onnx=model.onnx {SHAPES} --maxShapes=*:2x32 --versionCompatible --useDLACore=0 --allowGPUFallback"
+    details = []
+    for flag in (it for it in FLAGS.values() if it.handling == "refused"):
+        try:
+            read(f"{others} {flag.name}=7" if flag.takes_value else f"{others} {flag.name}")
+        except InvalidOptionsError as error:
+            details.append(error.detail)
+    suggested = set(re.findall(r"--[\w-]+", " ".join(details)))
+    assert "--safe" in suggested
+    assert suggested.isdisjoint([*re.findall(r"--\w+", others), "--validation-data"])
+
+
+def test_every_layer_in_fp32_includes_nodes_without_a_name(read, tmp_path):
+    model = models.dense()
+    for node in model.graph.node:
+        node.name = ""
+    (tmp_path / "bare.onnx").write_bytes(models.as_bytes(model))
+    assert read(f"--fp16 {OBEY} --layerPrecisions=*:fp32", str(tmp_path / "bare.onnx"))[0].options == {}
 
 
 @pytest.mark.parametrize("constraints", ["", "--precisionConstraints=none"])
@@ -268,7 +298,8 @@ def test_a_hint_never_suggests_a_flag_with_another_meaning(typed, meant):
         ("--preview=+new", "Write \\+ or - before"),
         ("--best --stronglyTyped", "Give one"),
         (f"{OBEY} --layerPrecisions=add:fp16", "--layerPrecisions cannot.*'add' cannot run in fp16"),
-        (f"--best {OBEY} --layerPrecisions=*:fp16", "cannot run in fp16"),
+        (f"--best {OBEY} --layerPrecisions=*:fp16,add:int8", "cannot run in fp16"),
+        ("--onnx=model.onnx --output=h", "Export the model with 'h' among them"),
         (f"--fp16 {OBEY} --layerPrecisions=add:float", "type 'float'"),
         ("--inputIOFormats=chw,chw,chw", "3 formats.*'in:0', 'b,c'"),
         ("--shapes=x:1,3,224", "not NAME:VALUE"),
@@ -290,6 +321,9 @@ def test_a_wrong_line_gets_its_cause(read, flags, message):
 def test_a_table_that_is_not_there_is_not_made_up(read):
     with pytest.raises(NotFoundError, match="never invents scales"):
         read("--int8 --calib=absent.cache")
+    line = Line(["--int8", "--calib=absent.cache"])
+    assert translate(line, ModelFacts("model.onnx"), has_calibration_data=True) is None
+    assert line.notes == ["--calib ignored: it names no file, so the scales come from --calibration-data."]
 
 
 @pytest.mark.parametrize(
