@@ -13,6 +13,7 @@ from trtcache.store.job import AlreadyStored, EngineResult, PartitionResult
 from trtcache.store.names import engine_name
 from trtcache.support import durable
 from trtcache_service.build.diagnosis.explanation import as_unconfirmed, explain
+from trtcache_service.build.diagnosis.profile_bounds import bound_warnings
 from trtcache_service.build.model.io_casts import IoCasts
 from trtcache_service.build.model.load import check_strictly
 from trtcache_service.build.model.saved_model import save_model
@@ -121,7 +122,7 @@ def _make_engine(
         info=engine_info(spec, structure, engine.memory, on_gpu, needed_plugins),
         calibration=calibration,
         accuracy=accuracy,
-        warnings=warnings + engine.warnings + structure.warnings + gpu_warnings,
+        warnings=warnings + bound_warnings(context, engine.profile_warnings) + structure.warnings + gpu_warnings,
         seconds=round(time.monotonic() - started, 3),
     )
 

@@ -31,7 +31,7 @@ class BuiltEngine:
     nodes: dict[str, ComputingNode]
     layer_log: str | None
     memory: dict[str, int]
-    warnings: list[str]
+    profile_warnings: list[str]  # TensorRT's words on the bounds at which the model cannot run
 
 
 def parser_arguments(model: ir.Model, weights_dir: Path) -> tuple[bytes, str]:
@@ -90,7 +90,7 @@ class Builder:
             nodes=computing_nodes(self.network),
             layer_log=logger.layers,
             memory=dict(logger.memory),
-            warnings=failures.notable_warnings(logger.warnings),
+            profile_warnings=failures.profile_warnings(logger.warnings),
         )
 
     def _serialize(self, config: Any, destination: Path) -> FileDigest | None:

@@ -102,6 +102,6 @@ def load_error(what: str, errors: list[str]) -> TrtcacheError:
     return BuildFailedError(f"The new engine {what}: {said(errors)} The build log has the rest.")
 
 
-def notable_warnings(warnings: list[str]) -> list[str]:
+def profile_warnings(warnings: list[str]) -> list[str]:
     """Keep the warnings which mean that the engine accepts fewer shapes than its profiles say."""
-    return [f"TensorRT: {gist(warning)}." for warning in dict.fromkeys(warnings) if BAD_PROFILE.search(warning)]
+    return [gist(warning) for warning in dict.fromkeys(warnings) if BAD_PROFILE.search(warning)]

@@ -87,6 +87,59 @@ def test_a_node_that_cannot_take_the_profiles_shapes(server, inputs, nodes, wron
         server.build(model, _shapes({"x": right}))
 
 
+def _bound_warning(server, model, options):
+    (warning,) = server.build(model, options)["warnings"]
+    ours, _, quoted = warning.partition(" TensorRT says: ")
+    assert "not self-consistent" in quoted
+    return ours
+
+
+def test_a_min_that_cannot_run_is_explained_by_dimension(server):
+    model, dims = _convolutions("n,4,h,w"), {"n": [1, 2, 4], "h": [1, 32, 64], "w": [16, 32, 64]}
+    assert _bound_warning(server, model, {"dims": dims}) == (
+        "The min of profiles[0] does not fit the model. The engine was built, but with the dimension 'h' (axis 2 of "
+        "'x') at 1, the Conv node 'C' cannot run. Raise the min of 'h' to 7."
+    )
+    assert server.build(model, {"dims": dims | {"h": [7, 32, 64]}})["warnings"] == []
+
+
+def test_a_bound_of_unnamed_axes_names_the_input_and_the_profile(server):
+    profiles = _shapes({"x": [1, 4, 16, 16]}, {"x": {"min": [1, 4, 2, 2], "max": [1, 4, 32, 32]}})
+    warning = _bound_warning(server, _convolutions("1,4,?,?"), profiles)
+    assert warning.startswith("The min of profiles[1] does not fit")
+    assert warning.endswith("Raise the min of axis 2 of 'x' and axis 3 of 'x' to 7.")
+
+
+def test_a_max_that_cannot_run_blames_a_dimension_and_not_its_formula(server):
+    text = """(float[past] p, float[seq] x, float[total] mask) => (float[?] y) {
+        c = Concat<axis=0>(p, x)  m = Mul(c, mask)  n = Shape(x)  q = Slice(table, zero, n)  a = Add(x, q)
+        y = Concat<axis=0>(m, a) }"""
+    model = parsed(text, table=(64,), zero=np.int64([0]))
+    model.graph.input[2].type.tensor_type.shape.dim[0].dim_param = "past + seq"
+    dims = {"past": [2, 8, 256], "seq": [2, 32, 128]}
+    warning = _bound_warning(server, model, {"dims": dims})
+    assert warning.endswith("(axis 0 of 'x') at 128, the Add node 'A' cannot run. Lower the max of 'seq' to 64.")
+    assert server.build(model, {"dims": dims | {"seq": [2, 32, 64]}})["warnings"] == []
+
+
+def test_dimensions_that_depend_on_each_other_are_blamed_only_together(server):
+    text = """(float[n] x, float[k] z, float[1,4,h,8] image) => (float[?] y, float[?,?,?,?] v) {
+        c = Concat<axis=0>(x, x)  y = Add(c, z)  v = Conv(image, w) }"""
+    model, dims = parsed(text, w=(4, 4, 3, 3)), {"n": [2, 4, 8], "k": [4, 8, 16], "h": [3, 8, 8]}
+    warning = _bound_warning(server, model, {"dims": dims | {"k": [4, 8, 20]}})
+    assert "at 8 and the dimension 'k' (axis 0 of 'z') at 20, the Add node 'Y' cannot run. Give the" in warning
+    warning = _bound_warning(server, model, {"dims": dims | {"h": [1, 8, 8]}})
+    assert ("'k'" in warning, warning.endswith("Raise the min of 'h' to 3.")) == (False, True)
+
+
+def test_a_bound_that_shape_inference_cannot_explain_is_still_named(server):
+    text = "(float[n] x, float[k] pad) => (float[?,?] y) {c = Concat<axis=0>(x, pad)  y = Reshape(c, s)}"
+    model = parsed(text, s=np.int64([-1, 8]))
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "8 - Mod(n, 8)"
+    warning = _bound_warning(server, model, {"dims": {"n": [8, 16, 32]}})
+    assert warning.startswith("The model cannot run with every input at a profile's min, so the engine accepts fewer")
+
+
 def test_an_axis_that_tensorrt_needs_fixed(server):
     model = parsed("(float[2,n] x) => (float[2,n] y) {a = Mul(x, k)  h = Hardmax(a)  y = Neg(h)}", k=(1,))
     detail = _failure(server, model, _shapes({"x": {"min": [2, 4], "max": [2, 8]}}), "invalid_options")
