@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from onnx import AttributeProto, GraphProto
+from onnx import AttributeProto, GraphProto, TensorProto, defs
 
-from trtcache.graph.live import LiveGraph
-from trtcache.graph.model import Model, function_defaults
+from trtcache.graph.live import LiveGraph, domain_of
+from trtcache.graph.model import Model, function_defaults, function_id
 from trtcache.precisions import NUMBER_TYPES, in_table_order
 
 _BY_ONNX_TYPE = {it.onnx_type: it.name for it in NUMBER_TYPES.values()}
@@ -25,6 +25,18 @@ def number_types(model: Model) -> tuple[str, ...]:
     for operator in {node.proto.op_type for graph in graphs for node in graph.nodes}:
         found.update(name for prefix, name in _BY_OPERATOR_PREFIX.items() if operator.startswith(prefix))
     return in_table_order(found)
+
+
+def can_shed_bf16(model: Model) -> bool:
+    """Whether a conversion to FP16 removes all BF16. It keeps the types of inputs, outputs and custom operators."""
+    main = model.main.graph
+    assert isinstance(main.proto, GraphProto)
+    interface = {*_input_types(main), *(value.type.tensor_type.elem_type for value in main.proto.output)}
+    nodes = (node.proto for body in model.bodies for graph in body.graph.walk() for node in graph.nodes)
+    return interface.isdisjoint((TensorProto.BFLOAT16, TensorProto.UNDEFINED)) and all(
+        function_id(node) in model.functions or (not domain_of(node.domain) and defs.has(node.op_type))
+        for node in nodes
+    )
 
 
 def _attribute_types(attributes: list[AttributeProto]) -> list[int]:

@@ -199,7 +199,14 @@ def _common_fields(request: BuildRequest, model: ModelSummary, plugins: PluginDi
 
 
 def _number_types(request: BuildRequest, model: ModelSummary) -> tuple[str, ...] | None:
-    return None if model.number_types is None else in_table_order([*model.number_types, *_requested_types(request)])
+    if model.number_types is None:
+        return None
+    shed = {"bf16"} if _widens_bf16(request, model) and model.can_shed_bf16 else set()
+    return in_table_order([*(set(model.number_types) - shed), *_requested_types(request)])
+
+
+def _widens_bf16(request: BuildRequest, model: ModelSummary) -> bool:
+    return request.options.precision == "fp16" and "bf16" in (model.number_types or ())
 
 
 def _requested_types(request: BuildRequest) -> list[str | None]:
@@ -340,7 +347,7 @@ def _lowering_spec(
     fit = seen if row.is_quantized else None
     return LoweringSpec(
         precision=row.name,
-        widens_bf16=options.precision == "fp16" and "bf16" in (model.number_types or ()),
+        widens_bf16=_widens_bf16(request, model),
         remainder=remainder,
         ranges=_statistics_spec(seen, _calibrated_graph(request, model, plugins)) if seen and needs_ranges else None,
         check=validation or calibration,

@@ -4,9 +4,13 @@ import json
 import os
 import shutil
 
+import ml_dtypes
 import pytest
 
+from tests.cache.graph.models import summary_of
 from tests.cache.keys.machines import H100, T4, classic
+from tests.cache.keys.specs import spec
+from tests.service.build.partition.helpers import floats, parsed
 from tests.support import models, narrow_models
 from tests.support.paths import FIXTURES
 from tests.support.server import Server, problem
@@ -63,6 +67,34 @@ def test_a_gpu_that_is_too_old_is_refused_before_the_build(server, make, options
     response = server.post(make(), options | {"target": {"compute_capability": asked}})
     assert needs in problem(response, 422, "invalid_options")
     assert server.files("jobs") <= jobs
+
+
+def _bf16_inside(result="float", last="Cast<to=1>"):
+    text = f"(float[32,64] x) => ({result}[32,64] y) {{h = Cast<to=16>(x)  m = MatMul(h, w)  y = {last}(m)}}"
+    return parsed(text, w=floats(64, 64).astype(ml_dtypes.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "lowest"),
+    [
+        ({}, {}, None),
+        ({}, {"builder": {"output_formats": "bf16"}}, "8.0"),
+        ({"result": "bfloat16", "last": "Relu"}, {}, "8.0"),
+    ],
+)
+def test_a_bf16_model_in_fp16_needs_bf16_only_if_its_engine_has_some(server, model, options, lowest):
+    model, options = _bf16_inside(**model), options | {"precision": "fp16"}
+    record = server.build(model, options)
+    assert record["min_compute_capability"] == lowest
+    assert ("BFloat16" in json.dumps(server.get(record, "info").json()["Layers"])) == bool(lowest)
+    response = server.post(model, options | {"target": {"compute_capability": "7.5"}})
+    assert response.is_success == (lowest is None)
+
+
+def test_a_custom_operator_may_need_the_bf16_that_it_is_given():
+    model = _bf16_inside(last="custom.Widen")
+    model.opset_import.add(domain="custom", version=1)
+    assert spec(summary_of(model), {"precision": "fp16"}).number_types == ("bf16",)
 
 
 def test_classic_tensorrt_is_held_to_its_own_gpu_and_its_own_limits():
