@@ -17,3 +17,8 @@ def format_size(size: int) -> str:
 def format_shape(dims: list[int]) -> str:
     """Write a shape as 1x3x224x224. A negative size is dynamic, and is written as a question mark."""
     return "x".join("?" if size < 0 else str(size) for size in dims) or "scalar"
+
+
+def format_layer_type(name: str) -> str:
+    """The engine info has the type "None" for a layer with no typed tensors, such as one that computes shapes."""
+    return "untyped" if name == "None" else name

@@ -144,3 +144,11 @@ def test_without_a_server_the_build_outlives_the_command(tmp_path):
     assert "trtcache log" in started.stderr
     key = started.stdout.strip()
     eventually((tmp_path / "cache" / "v1" / "engines" / key[:2] / key).is_dir)
+
+
+def test_a_layer_that_computes_only_shapes_is_called_untyped(remote, server):
+    model = parsed("(float[n,4,8,8] x) => (float[?,?,?,?] y) {c = Conv(x, w)  y = Relu(c)}", w=(4, 4, 3, 3))
+    keys = [server.build(model, {"dims": {"n": [1, most]}})["key"] for most in (4, 8)]
+    assert "None" in remote("info", keys[0], "--json")["info"]["trtcache"]["layers_by_precision"]
+    for text in (remote("info", keys[0]), remote("diff", *keys)):
+        assert ("untyped" in text, "None" in text) == (True, False)

@@ -16,7 +16,7 @@ from trtcache.cli.output import (
     reported_failures,
     say,
 )
-from trtcache.support.text import format_size
+from trtcache.support.text import format_layer_type, format_size
 from trtcache_service.cli.alias_flags import AliasFlags, KeyOrAlias
 from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
@@ -94,7 +94,9 @@ def diff(
         names, counts = [it[:12] for it in found.keys], found.layers_by_precision
         rows = [[it.what, _abbreviated(it.was), _abbreviated(it.now)] for it in found.differences]
         rows += [["size", *map(format_size, found.sizes)], ["layers", *map(str, found.layer_counts)]]
-        rows += [[f"  {kind}", *(str(it.get(kind, 0)) for it in counts)] for kind in counts[0] | counts[1]]
+        rows += [
+            [f"  {format_layer_type(kind)}", *(str(it.get(kind, 0)) for it in counts)] for kind in counts[0] | counts[1]
+        ]
         print_table(["", *names], rows)
         if layers := found.layers:
             print()

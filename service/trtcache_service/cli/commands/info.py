@@ -16,7 +16,7 @@ from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_table, print_warnings, reported_failures
 from trtcache.client.files import existing_file, file_sha256
 from trtcache.errors import NotFoundError, UnavailableError
-from trtcache.support.text import format_shape, format_size
+from trtcache.support.text import format_layer_type, format_shape, format_size
 from trtcache_service.cli.alias_flags import AliasFlags
 from trtcache_service.cli.connection import CacheLocation
 from trtcache_service.cli.flags import common
@@ -133,7 +133,8 @@ def _info_rows(info: dict[str, Any]) -> Iterator[list[str]]:
             tensor["IOMode"].lower(),
             f"{tensor['Name']}: {tensor['DataType']} {format_shape(tensor['Dimensions'])}{profiles}",
         ]
-    counts = ", ".join(f"{count} {kind}" for kind, count in info["trtcache"]["layers_by_precision"].items())
+    by_type = info["trtcache"]["layers_by_precision"]
+    counts = ", ".join(f"{count} {format_layer_type(kind)}" for kind, count in by_type.items())
     yield ["layers", f"{len(info['Layers'])}: {counts}"]
 
 
