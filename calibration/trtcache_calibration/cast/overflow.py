@@ -148,6 +148,9 @@ class _OverflowSearch:
                     self._unbounded[result] = kind
 
     def _measured_range(self, value: ir.Value) -> float | None:
+        if value.name not in self._ranges and [operator(it) for it in value.consumers()] == ["Add"]:
+            # Where the quantizer corrects a layer's bias, the corrected tensor has taken over the measured name.
+            value = value.consumers()[0].outputs[0]
         return self._ranges.get(value.name or "")
 
     def _bounds(self, value: ir.Value) -> _Bounds:

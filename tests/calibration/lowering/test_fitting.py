@@ -190,3 +190,14 @@ def test_smoothing_is_undone_if_the_calibration_data_was_unusual(lowered, tmp_pa
     accuracy = lowered(model, x=x, fit_data=unusual, table=table, smoothing=True).accuracy
     assert (accuracy.met, accuracy.layers_lowered, accuracy.changed_scales) == (True, 1, {})
     assert accuracy.cosine_before_repair < 0.9
+
+
+def test_a_layer_with_a_corrected_bias_stays_out_of_fp16_if_its_result_would_overflow(lowered):
+    """T5's feed-forward layers reach values of over 100,000."""
+    weights = 5000 * normal(32, 24, seed=1) / GAINS[:, np.newaxis]
+    model = make_model("(float[N, 32] x) => (float[N, 24] y) { y = MatMul(x, w) }", w=weights)
+    x = (normal(128, 32) + 1) * GAINS
+    assert np.abs(x @ weights).max() > np.finfo(np.float16).max
+    result = lowered(model, x=x, fits=True, smoothing=True, remainder="fp16", limits=WARN)
+    assert result.accuracy.changed_scales["x"].shifted
+    assert result.accuracy.cosine > 0.999
