@@ -20,6 +20,8 @@ _FEW_LARGE = 8  # Up to this many large indices are a part even if no gap separa
 _SMALLEST_PART = 0.1  # As a share of the axis. A few nearly silent channels are not a part.
 _SHORT_AXIS = 64  # On such an axis, even one index of probabilities is a part, like a detection's score.
 _MOST_PARTS = 4
+# One index of probabilities is ruined if it loses this share of its similarity, and so many confident values besides.
+_RUINED_LOSS, _CONFIDENT_VALUES_SPARED = 0.1, 8
 
 
 class AxisSums:
@@ -79,6 +81,17 @@ class AxisSums:
             if not len(large) or len(rest) < _SMALLEST_PART * self.length or not self._holds_signal(rest, large):
                 return
             yield np.sort(rest), self._similarity(rest)
+
+    def ruined_probability(self) -> Iterator[tuple[_Indices, float]]:
+        """Yield the index of probabilities that has lost most, if it is ruined. Many sound indices would hide it."""
+        squares = self._want_squares
+        indices = np.flatnonzero((self._lowest >= 0) & (self._highest <= 1) & (squares > 0))
+        losses = 1 - 2 * self._products[indices] / (squares[indices] + self._got_squares[indices])
+        # Losing one value of 1 lowers the similarity by about 1 / (2 * squares).
+        excess = losses - _RUINED_LOSS - _CONFIDENT_VALUES_SPARED / (2 * squares[indices])
+        if (excess > 0).any():
+            worst = indices[[excess.argmax()]]
+            yield worst, self._similarity(worst)
 
     def _holds_signal(self, indices: _Indices, others: _Indices) -> bool:
         """Tell real values from a background of near zeros, such as the scores of classes that never appear."""

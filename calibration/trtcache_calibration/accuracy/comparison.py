@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from trtcache.accuracy import OutputAccuracy
 from trtcache_calibration.accuracy.axes import AxisSums, Doubles, concordance, describe
 from trtcache_calibration.accuracy.matching import Pair, match_rows, row_axis
+from trtcache_calibration.accuracy.outputs import OutputKind
 from trtcache_calibration.graph.runtime import Tensors
 
 _FEWEST_TO_CENTRE = 3  # After subtracting their mean, one value is 0 and two have a cosine of 1 or -1.
@@ -55,10 +56,11 @@ class Mean:
 
 
 class Comparison:
-    def __init__(self, names: Iterable[str], unordered: Mapping[str, float] | None = None) -> None:
-        """`unordered` is what `find_unordered` returns for the original model."""
+    def __init__(self, names: Iterable[str], kinds: Mapping[str, OutputKind]) -> None:
+        """`kinds` describes the outputs of the original model."""
         self.outputs = {name: OutputComparison() for name in names}
-        self._unordered = {name: rows for name, rows in (unordered or {}).items() if name in self.outputs}
+        self._unordered = {name: kind.selected_rows for name, kind in kinds.items() if kind.selected_rows}
+        self._quantities = {name for name, kind in kinds.items() if kind.is_quantity}
 
     def add(self, expected: Tensors, found: Tensors, rows: int, real_rows: int) -> Doubles:
         """Take a batch of `rows` samples, of which the first `real_rows` count. Return the error of each sample."""
@@ -66,6 +68,8 @@ class Comparison:
         by_sample: dict[int, dict[str, Pair]] = defaultdict(dict)
         for name, output in self.outputs.items():
             want, got = expected[name], found[name]
+            if name in self._quantities and want.dtype.kind in "iu":
+                want, got = want.astype(np.float64), got.astype(np.float64)
             has_batch_axis = want.ndim and got.ndim and len(want) == len(got) == rows
             want, got = (want[:real_rows], got[:real_rows]) if has_batch_axis else (want[np.newaxis], got[np.newaxis])
             if name in self._unordered and row_axis(want[0], got[0], self._unordered[name]) is not None:
@@ -118,7 +122,7 @@ class OutputComparison:
         self._axes: dict[int, AxisSums | None] = {}  # By axis from the end. None if the axis changes its length.
         self._shape: tuple[int, ...] = ()  # Of the last sample.
         self._is_vector = self._is_sequence = True
-        self._is_ranking = False
+        self._is_ranking = self._has_negatives = False
 
     @property
     def cosine(self) -> float | None:
@@ -164,6 +168,7 @@ class OutputComparison:
         if self._is_vector or self._is_sequence:
             tokens = (rows, 1 if self._is_vector else shape[0], -1)
             self.misses.add((want.reshape(tokens).argmax(axis=2) != got.reshape(tokens).argmax(axis=2)).mean(axis=1))
+        self._has_negatives |= bool(want.min() < 0)
         _neutralise_masks(want, got)
         broken = ~np.isfinite(got).all(axis=1)
         got[broken] = want[broken]
@@ -224,10 +229,11 @@ class OutputComparison:
         if not self._has_vocabulary or self._is_joined:
             cosines.append(whole)
         yield (cosine := min(cosines)), None
-        if factor := self._size.penalty(cosine, counts_offset=not (self._is_vector or self._has_vocabulary)):
+        may_be_logits = self._has_negatives and (self._is_vector or self._has_vocabulary)  # Softmax ignores an offset.
+        if factor := self._size.penalty(cosine, counts_offset=not may_be_logits):
             yield cosine * factor, "the values, whose size or offset has changed"
         for axis, sums in self._axes.items():
-            for indices, similarity in sums.smaller_parts() if sums else ():
+            for indices, similarity in (*sums.smaller_parts(), *sums.ruined_probability()) if sums else ():
                 yield similarity, describe(indices, axis)
         # In a feature map or a mask, the channels come first or last.
         long_axes = [axis for axis in range(-len(self._shape), 0) if self._shape[axis] > 1]

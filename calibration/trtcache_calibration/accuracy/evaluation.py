@@ -10,9 +10,8 @@ import onnx_ir as ir
 from trtcache.accuracy import DataName
 from trtcache.options import AccuracyOptions
 from trtcache_calibration.accuracy.comparison import Comparison, Mean
-from trtcache_calibration.accuracy.matching import find_unordered
+from trtcache_calibration.accuracy.outputs import output_kinds
 from trtcache_calibration.data.datasets import Dataset
-from trtcache_calibration.graph.operators import NORMS, WEIGHTED, operator
 from trtcache_calibration.graph.runtime import Session, Tensors
 
 # A repair is fitted to the checked samples, so it aims above the limit. The margin is twice the standard error of the
@@ -82,8 +81,7 @@ class Checker:
         session = Session(reference, weights_dir, optimize="all")
         numeric = session.numeric_tensors()
         self.outputs = list(dict.fromkeys(it.name for it in model.graph.outputs if it.name and it.name in numeric))
-        self.unordered = find_unordered(model)
-        self._score_outputs = {value.name or "" for value in model.graph.outputs if _holds_scores(value)}
+        self._kinds = output_kinds(model)
         types = {it.name: it.dtype.numpy() for it in reference.graph.inputs if it.dtype and reference is not model}
         with spill.open("wb") as file:
             for _, feed, batch in self._batches(on_progress):
@@ -96,7 +94,7 @@ class Checker:
     ) -> Measurement:
         """The batches with the indices `held_out` are also compared on their own."""
         session = Session(runnable, self._weights_dir, optimize="all")
-        comparison, unseen = (Comparison(self.outputs, self.unordered) for _ in range(2))
+        comparison, unseen = (Comparison(self.outputs, self._kinds) for _ in range(2))
         samples: list[_Sample] = []
         left = self._dataset.samples
         with self._spill.open("rb") as file:
@@ -116,7 +114,7 @@ class Checker:
             comparison,
             unseen if held_out and unseen.cosine is not None else None,
             sorted(samples, reverse=True),
-            self._score_outputs,
+            {name for name, kind in self._kinds.items() if kind.holds_scores},
         )
 
     def trial_feeds(self, measurement: Measurement) -> list[Tensors]:
@@ -144,16 +142,6 @@ class Checker:
         for index, feed in enumerate(self._dataset.batches()):
             yield index, feed, f"batch {index + 1} of {count} of {self._data_name}"
             on_progress((index + 1) / count)
-
-
-def _holds_scores(output: ir.Value) -> bool:
-    """Tell class scores from an embedding: an embedding ends with a normalization, and scores with a weighted layer."""
-    node = output.producer()
-    while node is not None and (name := operator(node)) not in WEIGHTED:
-        if name in NORMS or (name == "Div" and not any(it and it.is_initializer() for it in node.inputs)):
-            return False
-        node = next(iter(node.predecessors()), None)
-    return True
 
 
 def row_count(feed: Tensors) -> int:

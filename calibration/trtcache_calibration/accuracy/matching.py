@@ -4,20 +4,15 @@ Two detections with nearly equal scores change places at the slightest rounding.
 drop out and make room for another.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
 from trtcache_calibration.accuracy.axes import Doubles
-from trtcache_calibration.graph.constants import read_constant
-from trtcache_calibration.graph.operators import SHAPE_READERS, operator
-from trtcache_calibration.graph.single_nodes import subgraphs
 
 Pair = tuple[NDArray[Any], NDArray[Any]]  # The original's output, and the output to compare with it.
 
@@ -31,36 +26,33 @@ _NEAR = 0.5
 _REPLACEABLE = 0.1  # This share of the rows may be replaced by others, if all lie in the second half of the list.
 
 
-def find_unordered(model: ir.Model) -> dict[str, float]:
-    """Return the outputs that depend on TopK or NMS, each with the most rows that such a node selects."""
-    selected: dict[ir.Value | None, float] = {}
-    for node in model.graph:
-        nodes = [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
-        counts = [selected.get(value, 0) for it in nodes if operator(it) not in SHAPE_READERS for value in it.inputs]
-        if most := max([*counts, *map(_rows_selected, nodes)]):
-            selected.update(dict.fromkeys(node.outputs, most))
-    return {value.name or "": selected[value] for value in model.graph.outputs if value in selected}
-
-
 def row_axis(want: NDArray[Any], got: NDArray[Any], most_rows: float) -> int | None:
     """Return the axis along which one sample's rows lie. More rows than were selected are no list of selections."""
     if want.ndim != got.ndim:
         return None
-    axis = next((axis for axis in range(want.ndim) if (want.shape[axis], got.shape[axis]) != (1, 1)), None)
-    if axis is None or want.shape[axis + 1 :] != got.shape[axis + 1 :]:
+    lengths = np.maximum(want.shape, got.shape)
+    differing = np.flatnonzero(np.not_equal(want.shape, got.shape))
+    if len(differing) > 1 or not (len(differing) or (lengths != 1).any()):
         return None
-    return axis if max(want.shape[axis], got.shape[axis]) <= min(most_rows, _MOST_ROWS) else None
+    # Rows usually lie along the first axis, but some exports put them last, as in boxes of shape [4, 300].
+    if len(differing):
+        axis = int(differing[0])
+    else:
+        axis = int(lengths.argmax() if lengths.max() == most_rows else (lengths != 1).argmax())
+    return axis if lengths[axis] <= min(most_rows, _MOST_ROWS) else None
 
 
-def match_rows(pairs: Mapping[str, Pair], unordered: Mapping[str, float]) -> dict[str, Pair]:
+def match_rows(pairs: Mapping[str, Pair], most_rows: Mapping[str, float]) -> dict[str, Pair]:
     """Reorder one sample's rows. Outputs with equal row counts, such as boxes and labels, are reordered together."""
     groups: dict[tuple[int, int], dict[str, int]] = defaultdict(dict)
     for name, (want, got) in pairs.items():
-        if (axis := row_axis(want, got, unordered[name])) is not None:
+        if (axis := row_axis(want, got, most_rows[name])) is not None:
             groups[want.shape[axis], got.shape[axis]][name] = axis
     matched = dict(pairs)
     for axes in groups.values():
-        lists = [(pairs[name][0][(0,) * axis], pairs[name][1][(0,) * axis]) for name, axis in axes.items()]
+        lists = [
+            (np.moveaxis(pairs[name][0], axis, 0), np.moveaxis(pairs[name][1], axis, 0)) for name, axis in axes.items()
+        ]
         if not all(
             want.size and got.size and np.isfinite(want).all() and np.isfinite(got).all() for want, got in lists
         ):
@@ -68,15 +60,8 @@ def match_rows(pairs: Mapping[str, Pair], unordered: Mapping[str, float]) -> dic
         wanted, found = _pair_up(lists)
         for (name, axis), (want, got) in zip(axes.items(), lists, strict=True):
             rows = np.concatenate([want, got.astype(want.dtype), np.zeros_like(want[:1])])
-            matched[name] = rows[wanted][(np.newaxis,) * axis], rows[found][(np.newaxis,) * axis]
+            matched[name] = np.moveaxis(rows[wanted], 0, axis), np.moveaxis(rows[found], 0, axis)
     return matched
-
-
-def _rows_selected(node: ir.Node) -> float:
-    if node.op_type == "TopK":
-        count = read_constant(node.inputs[1]) if len(node.inputs) > 1 else node.attributes.get_int("k")
-        return math.inf if count is None else float(np.max(count))
-    return math.inf if node.op_type == "NonMaxSuppression" or "NMS" in node.op_type else 0
 
 
 def _pair_up(lists: list[Pair]) -> tuple[list[int], list[int]]:

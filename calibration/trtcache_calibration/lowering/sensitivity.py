@@ -17,7 +17,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtcache_calibration.accuracy.comparison import Comparison
 from trtcache_calibration.accuracy.evaluation import row_count
-from trtcache_calibration.accuracy.matching import find_unordered
+from trtcache_calibration.accuracy.outputs import output_kinds
 from trtcache_calibration.graph.constants import find_constants
 from trtcache_calibration.graph.runtime import Session, Tensors
 from trtcache_calibration.lowering.variants import Variants
@@ -50,7 +50,7 @@ class Ranking:
         self._weights_dir = weights_dir
         self._on_trial = on_trial
         self._feeds = feeds
-        self._unordered = find_unordered(model)
+        self._kinds = output_kinds(model)
         self._trials = 0
         groups = _split(variants.layers, math.isqrt(len(variants.layers) - 1) + 1)
         entries = _entries(model, [layers[0] for _, layers in groups])
@@ -96,7 +96,7 @@ class Ranking:
         model = self._variants.only(layers)
         given = _start_from(model, {name: self._originals[0][name] for name in entry}, self._watched)
         session = Session(model, self._weights_dir, optimize="constants")
-        comparison = Comparison(self._watched, self._unordered)
+        comparison = Comparison(self._watched, self._kinds)
         for feed, original in zip(self._feeds, self._originals, strict=True):
             found = session.run(self._watched, {**feed, **{name: original[name] for name in given}}, "a trial sample")
             comparison.add(original, found, row_count(feed), row_count(feed))

@@ -7,7 +7,7 @@ from trtcache_calibration.accuracy.comparison import Comparison
 
 def compared(expected, found, step=None):
     expected, found = np.asarray(expected), np.asarray(found)
-    comparison = Comparison(["y"])
+    comparison = Comparison(["y"], {})
     for start in range(0, len(expected), step := step or len(expected)):
         want, got = expected[start : start + step], found[start : start + step]
         comparison.add({"y": want}, {"y": got}, len(want), len(want))
@@ -67,6 +67,6 @@ def test_infinities_of_the_original_are_left_out():
 
 
 def test_a_missing_detection_counts_as_zeros():
-    boxes, comparison = normal(3, 4), Comparison(["y"])
+    boxes, comparison = normal(3, 4), Comparison(["y"], {})
     comparison.add({"y": boxes}, {"y": boxes[:2]}, 1, 1)
     assert comparison.cosine == pytest.approx(np.corrcoef(boxes.ravel(), [*boxes[:2].ravel(), 0, 0, 0, 0])[0, 1])

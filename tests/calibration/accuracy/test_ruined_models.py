@@ -57,6 +57,7 @@ MODELS = {  # The shape of the raw values, the outputs, and the nodes that compu
         "y",
         f"{_TOP}  s = Unsqueeze(top, last)  y = Concat<axis = 2>(picked, s)",
     ),
+    "detector with TopK, rows last": ("detector", "top y", f"{_TOP}  y = Transpose<perm = [0, 2, 1]>(picked)"),
     "detector with NMS": (
         "detector",
         "y",
@@ -160,8 +161,58 @@ def test_a_mask_of_labels_that_loses_its_small_object_misses(tmp_path):
         text = "(float[1, 64, 64] x) => (int64[1, 64, 64] y) { above = Greater(x, limit)  y = Cast<to = 7>(above) }"
         return make_model(text, limit=np.float32([threshold]))
 
-    original = segmenter(2.7)
-    dataset = make_dataset(tmp_path, original, x=normal(4, 64, 64))
-    checker = Checker(original, original, dataset, "validation_data", tmp_path, tmp_path / "spill", lambda _: None)
-    assert checker.measure(segmenter(9), (), lambda _: None).misses(AccuracyOptions())
-    assert checker.measure(segmenter(2.72), (), lambda _: None).misses(AccuracyOptions()) == []
+    assert misses(tmp_path, segmenter(2.7), segmenter(9), normal(4, 64, 64))
+    assert misses(tmp_path, segmenter(2.7), segmenter(2.72), normal(4, 64, 64)) == []
+
+
+def misses(folder, original, changed, x):
+    dataset = make_dataset(folder, original, x=x)
+    checker = Checker(original, original, dataset, "validation_data", folder, folder / "spill", lambda _: None)
+    return checker.measure(changed, (), lambda _: None).misses(AccuracyOptions())
+
+
+@pytest.mark.parametrize("others", ["Sigmoid", "Identity"], ids=["class scores", "mask coefficients"])
+@pytest.mark.parametrize(("share", "is_missed"), [(0, True), (0.5, True), (0.97, False)])
+def test_one_lost_score_among_many_sound_columns_misses(tmp_path, others, share, is_missed):
+    """YOLOv5 multiplies 80 class scores by one objectness."""
+
+    def detector(factor):
+        nodes = f"""b, o, c = Split<axis = 2>(x, sizes)  boxes = Mul(b, side)  rest = {others}(c)
+                    wide = Mul(o, gain)  low = Add(wide, prior)  p = Sigmoid(low)  objectness = Mul(p, factor)
+                    y = Concat<axis = 2>(boxes, objectness, rest)"""
+        numbers = {"side": 640, "gain": 4, "prior": -7, "factor": factor}
+        constants = {name: np.float32([it]) for name, it in numbers.items()} | {"sizes": np.int64([4, 1, 80])}
+        return make_model(f"(float[1, 400, 85] x) => (float[] y) {{ {nodes} }}", **constants)
+
+    missed = misses(tmp_path, detector(1), detector(share), normal(SAMPLES, 400, 85))
+    assert ["index 4 of axis -1" in it for it in missed] == [True] * is_missed
+
+
+def test_an_offset_to_a_vector_of_probabilities_misses(tmp_path):
+    def tagger(offset):
+        text = "(float[1, 20] x) => (float[] y) { p = Sigmoid(x)  y = Add(p, offset) }"
+        return make_model(text, offset=np.float32([offset]))
+
+    assert misses(tmp_path, tagger(0), tagger(-0.5), normal(SAMPLES, 20))
+    assert misses(tmp_path, tagger(0), tagger(0.01), normal(SAMPLES, 20)) == []
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_quantity"),
+    [
+        ("s = Sigmoid(a)  v = Mul(s, white)", True),
+        ("s = Mul(a, white)  c = Clip(s, black, white)  v = Round(c)", True),
+        ("v = ArgMax<axis = 2>(a)", False),
+    ],
+)
+def test_integer_pixels_may_be_one_off_but_labels_may_not(tmp_path, ending, is_quantity):
+    def model(step, seed=0):
+        nodes = f"a = MatMul(x, w)  {ending}  i = Cast<to = 6>(v)  y = Add(i, step)"
+        constants = {"white": np.array(255, np.float32), "black": np.array(0, np.float32), "step": np.int32([step])}
+        return make_model(
+            f"(float[1, 30, 64] x) => (int32[] y) {{ {nodes} }}", w=normal(64, 200, seed=seed) / 32, **constants
+        )
+
+    x = normal(SAMPLES, 30, 64)
+    assert bool(misses(tmp_path, model(0), model(1), x)) != is_quantity
+    assert misses(tmp_path, model(0), model(0, seed=1), x)

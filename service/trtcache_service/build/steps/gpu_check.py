@@ -13,7 +13,7 @@ from trtcache.keys.specs import BuildSpec
 from trtcache.options import Profile
 from trtcache_calibration.accuracy.comparison import Comparison
 from trtcache_calibration.accuracy.evaluation import misses, row_count
-from trtcache_calibration.accuracy.matching import find_unordered
+from trtcache_calibration.accuracy.outputs import output_kinds
 from trtcache_calibration.data.batching import Feed
 from trtcache_calibration.data.datasets import Dataset
 from trtcache_calibration.graph.constants import first_random_node
@@ -51,7 +51,7 @@ class GpuCheck:
         self._open_reference()
         if dataset and self._outputs:
             self._compare_on(dataset, result)
-        on_random = Comparison(self._outputs, find_unordered(self._original))
+        on_random = Comparison(self._outputs, output_kinds(self._original))
         # Random inputs come last, because inputs that a model was not made for can leave the GPU in a failed state.
         for index, profile in enumerate(self._profiles):
             if (latency := self._try_random(index, profile, on_random)) is not None:
@@ -81,7 +81,7 @@ class GpuCheck:
     def _compare_on(self, dataset: Dataset, result: GpuAccuracy) -> None:
         assert self._session is not None
         assert self._spec.check is not None
-        role, comparison = self._spec.check.role, Comparison(self._outputs, find_unordered(self._original))
+        role, comparison = self._spec.check.role, Comparison(self._outputs, output_kinds(self._original))
         is_batched, left, samples = dataset.samples > dataset.batch_count, dataset.samples, 0
         for number, feed in enumerate(dataset.batches(), start=1):
             rows = row_count(feed)

@@ -14,7 +14,7 @@ from trtcache.record import Progress
 from trtcache.store.job import AlreadyStored
 from trtcache_calibration.accuracy.comparison import Comparison
 from trtcache_calibration.accuracy.evaluation import row_count
-from trtcache_calibration.accuracy.matching import find_unordered
+from trtcache_calibration.accuracy.outputs import output_kinds
 from trtcache_calibration.cast.simulation import simulate
 from trtcache_calibration.graph.runtime import Session, Tensors
 from trtcache_service.build.model.load import load_model
@@ -72,7 +72,7 @@ def compare_outputs(context: BuildContext) -> AlreadyStored:
     first, second = (_Runnable(context, keys[side], spec.comparison.graphs[side], side) for side in (0, 1))
     outputs = [it.name for it in context.loaded.model.graph.outputs if it.name]
     compared = [name for name in outputs if name in first.numeric & second.numeric]
-    comparison = Comparison(compared, find_unordered(context.loaded.model))
+    comparison = Comparison(compared, output_kinds(context.loaded.model))
     left, count = dataset.samples, dataset.batch_count
     for index, feed in enumerate(dataset.batches(), start=1):
         batch, rows = f"batch {index} of {count} of validation_data", row_count(feed)
