@@ -26,7 +26,8 @@ class Retention:
         if kind not in KINDS or KINDS[kind].retained_rank is None:
             return False
         if kind == "blobs":
-            return key in self._source_files
+            # A damaged revision may name any engine, so it may need any source.
+            return bool(self._protection.aliases.damaged) or key in self._source_files
         return key in self._earlier_keys
 
     @cached_property
@@ -59,7 +60,6 @@ class Retention:
         protection = self._protection
         revisions = [*protection.aliases.newest.values(), *self._earlier]
         keys = protection.pins.union(key for revision in revisions for key in revision.keys)
-        keys.update(key for _, _, likely_keys in protection.aliases.damaged for key in likely_keys)
         sources = (entry.source for entry in map(protection.last_manifest, keys) if entry and entry.source)
         return {digest.removeprefix("sha256:") for source in sources for digest in source.digests}
 

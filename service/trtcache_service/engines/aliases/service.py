@@ -91,9 +91,8 @@ class AliasService:
     def current(self, name: str) -> Revision:
         """The newest revision. An older one never replaces a damaged one, because it would name a wrong engine."""
         if (current := self._references.newest_revision(name)) and current.damaged:
-            raise UnavailableError(
-                f"Revision {current.revision} of the alias {name} is damaged. Set the alias again, or roll it back."
-            )
+            remedy = "Set the alias again, or roll it back." if current.revision > 1 else "Set the alias again."
+            raise UnavailableError(f"Revision {current.revision} of the alias {name} is damaged. {remedy}")
         if current is None or current.is_deletion:
             raise _unknown(name)
         return self._completed(current)
