@@ -1,5 +1,7 @@
 """Promise 1: damage costs only what the damaged file holds."""
 
+import errno
+import os
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,26 @@ def test_a_sound_engine_outlives_every_other_file(desk, kind, ending, lost, dama
     damage(Path(matching(files, ending)))
     production.assert_only_loss_is(desk, lost)
     assert desk.layout.keys("damaged") == []
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])
+@pytest.mark.parametrize(("kind", "ending"), [it[:2] for it in SIDE_FILES])
+def test_a_file_that_cannot_be_read_hides_no_engine_and_is_not_removed(desk, monkeypatch, kind, ending, code):
+    production, real_open = Production(desk), Path.open
+    unreadable = Path(matching([str(it) for it in (desk.layout.root / kind).rglob("*") if it.is_file()], ending))
+    content = unreadable.read_bytes()
+
+    def failing_open(path, *arguments, **keywords):
+        if path == unreadable:
+            raise OSError(code, os.strerror(code))
+        return real_open(path, *arguments, **keywords)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "open", failing_open)
+        assert desk.service.aliases.resolve("detector:prod", Node())[0].key == production.key
+        assert (desk.listed(), desk.engine(production.key)) == ([production.key], production.engine)
+    assert unreadable.read_bytes() == content
+    assert desk.service.record(production.key).labels == {"team": "a"}
 
 
 def test_verify_reports_each_side_file_and_restores_those_with_a_backup(desk):
@@ -77,6 +99,16 @@ def test_an_alias_that_cannot_be_read_protects_all_that_it_may_name(desk, damage
     assert aliases.roll_back("prod").keys == [first]
     desk.store.prune(unused_for=0)
     assert desk.listed() == [first]
+
+
+def test_an_alias_that_cannot_be_read_keeps_the_sources_that_it_may_need(desk):
+    desk.service.aliases.set("prod", [key := desk.build(Order()).key])
+    for path in (desk.layout.root / "aliases/prod/1").iterdir():
+        path.write_bytes(b"")
+    desk.service.prune(unused_for="0s", max_size="1B")
+    with pytest.raises(UnavailableError, match=r"Set the alias again\.$"):
+        desk.service.aliases.resolve("prod", Node())
+    assert desk.service.record(key).source.kept
 
 
 def test_an_alias_that_cannot_be_read_protects_no_engine_that_came_later(desk):

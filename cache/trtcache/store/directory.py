@@ -26,7 +26,7 @@ from trtcache.store.kinds import KINDS, Kind
 from trtcache.store.manifests import EngineManifest, Table, TableManifest
 from trtcache.store.names import MANIFEST, table_name
 from trtcache.support import durable
-from trtcache.support.checksums import DamagedError, FileDigest
+from trtcache.support.checksums import DamagedError, FileDigest, unreadable_as_damaged
 
 _log = logging.getLogger(__name__)
 
@@ -100,8 +100,9 @@ class Directory:
     def table(self, key: str) -> Table | None:
         """Read and verify a calibration table."""
         try:
-            manifest = self.memory.parse(self.tables.path(key) / MANIFEST, TableManifest.load)
-            text = (self.tables.path(key) / table_name(key)).read_bytes()
+            with unreadable_as_damaged():
+                manifest = self.memory.parse(self.tables.path(key) / MANIFEST, TableManifest.load)
+                text = (self.tables.path(key) / table_name(key)).read_bytes()
             if manifest.key != key or FileDigest.of_bytes(text) != manifest.table:
                 raise DamagedError("the table does not match its digest")
         except FileNotFoundError:
@@ -170,7 +171,9 @@ class Directory:
     def _describe(self, key: str) -> ListedEntry | None:
         if (manifest := self.entries.manifest(key)) is None:
             return None
-        tags = tags_of(manifest.spec, self.labels.get(key), self.known_types(manifest), manifest.source_name)
+        tags = tags_of(
+            manifest.spec, self.labels.get_if_readable(key), self.known_types(manifest), manifest.source_name
+        )
         tags.update(map(part_tag, manifest.part_keys), [PARTITIONED] if manifest.parts else [])
         return ListedEntry(
             created=position_of(manifest.created_at, key)[0],

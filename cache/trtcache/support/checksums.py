@@ -1,7 +1,10 @@
 """Digests of files, and JSON files that carry their own checksum."""
 
+import errno
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -14,6 +17,20 @@ class DamagedError(Exception):
 
 class UnknownFormatError(DamagedError):
     """A stored file is intact, but a newer trtcache wrote it. Readers treat it as absent and leave it in place."""
+
+
+@contextmanager
+def unreadable_as_damaged() -> Iterator[None]:
+    """Raise DamagedError for a bad sector, wrong permissions or a folder in place of a file.
+
+    Such a fault may pass, so use this only where the file is skipped and not removed.
+    """
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EIO, errno.EACCES, errno.EISDIR, errno.ENOTDIR):
+            raise
+        raise DamagedError(f"it cannot be read: {error.strerror}") from error
 
 
 class FileDigest(BaseModel):

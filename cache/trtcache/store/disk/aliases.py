@@ -19,7 +19,7 @@ from trtcache.store.disk.damage import DamageLog
 from trtcache.store.disk.layout import Layout
 from trtcache.store.disk.memory_cache import MemoryCache
 from trtcache.support import durable
-from trtcache.support.checksums import ChecksummedModel, DamagedError
+from trtcache.support.checksums import ChecksummedModel, DamagedError, unreadable_as_damaged
 from trtcache.support.file_state import Watch
 
 ALIAS_FILE = "alias.json"
@@ -169,8 +169,9 @@ class AliasHistory:
 
     def _read_file(self, name: str, number: int, file: str) -> Revision | None:
         try:
-            stored = self.storage.load(name, number, file)
-        except (FileNotFoundError, NotADirectoryError, DamagedError):
+            with unreadable_as_damaged():
+                stored = self.storage.load(name, number, file)
+        except (FileNotFoundError, DamagedError):
             return None
         return stored if (stored.name, stored.revision) == (name, number) else None
 
@@ -216,7 +217,9 @@ class RevisionFolders:
         return self._memory.parse(self.path(name, number, file), StoredRevision.load)
 
     def read_bytes(self, name: str, number: int, file: str) -> bytes | None:
-        return durable.read_if_present(self.path(name, number, file))
+        with suppress(DamagedError), unreadable_as_damaged():
+            return durable.read_if_present(self.path(name, number, file))
+        return None
 
     def write_bytes(self, name: str, number: int, file: str, data: bytes) -> None:
         self._layout.scratch.write_file(self.path(name, number, file), data)

@@ -15,7 +15,7 @@ from trtcache.store.kinds import KINDS, Kind
 from trtcache.store.manifests import AnyManifest, EngineManifest
 from trtcache.store.names import MANIFEST, MANIFEST_BACKUP
 from trtcache.support import durable
-from trtcache.support.checksums import DamagedError, FileDigest, UnknownFormatError
+from trtcache.support.checksums import DamagedError, FileDigest, UnknownFormatError, unreadable_as_damaged
 
 _NOT_THERE = (FileNotFoundError, NotADirectoryError)
 
@@ -45,7 +45,10 @@ class Folders(Generic[AnyManifest]):
             return None
 
     def files(self, key: str) -> dict[str, FileDigest]:
-        return manifest.files if (manifest := self.manifest(key)) else {}
+        with suppress(DamagedError), unreadable_as_damaged():
+            if manifest := self.manifest(key):
+                return manifest.files
+        return {}
 
     def set_aside_manifest(self, key: str) -> AnyManifest | None:
         """The manifest of an item that was set aside as damaged."""
@@ -106,7 +109,8 @@ class Folders(Generic[AnyManifest]):
         folder, found = self.path(key), None
         for name, other in ((MANIFEST, MANIFEST_BACKUP), (MANIFEST_BACKUP, MANIFEST)) if self._has_backup else ():
             try:
-                self._read_file(key, name)
+                with unreadable_as_damaged():
+                    self._read_file(key, name)
             except (FileNotFoundError, DamagedError):
                 if name == MANIFEST or (folder / name).exists():
                     found = f"{name} is missing or damaged, and {other} is sound"
@@ -120,14 +124,14 @@ class Folders(Generic[AnyManifest]):
     def _read(self, key: str) -> AnyManifest:
         try:
             return self._read_file(key, MANIFEST)
-        except (FileNotFoundError, DamagedError) as fault:
+        except (OSError, DamagedError) as fault:
             if not self._has_backup or isinstance(fault, UnknownFormatError):
                 raise
             try:
                 backup = self._read_file(key, MANIFEST_BACKUP)
             except (FileNotFoundError, DamagedError):
                 raise fault from None
-        with suppress(FileNotFoundError, DamagedError):  # The item may have been published between the two reads.
+        with suppress(OSError, DamagedError):  # The item may have been published between the two reads.
             return self._read_file(key, MANIFEST)
         self._damage.report(f"The manifest of {key}", "Its backup is used, and `trtcache verify` restores it.")
         return backup

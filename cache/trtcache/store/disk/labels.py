@@ -4,7 +4,7 @@ from trtcache.store.disk.damage import DamageLog
 from trtcache.store.disk.layout import Layout, keys_in
 from trtcache.store.disk.memory_cache import MemoryCache
 from trtcache.support import durable
-from trtcache.support.checksums import ChecksummedModel, DamagedError
+from trtcache.support.checksums import ChecksummedModel, DamagedError, unreadable_as_damaged
 
 
 class LabelFile(ChecksummedModel):
@@ -25,6 +25,15 @@ class LabelFiles:
         except FileNotFoundError:
             pass
         return {}
+
+    def get_if_readable(self, key: str) -> dict[str, str]:
+        """For showing an entry, which must not fail over its labels. Whatever replaces the file uses `get`."""
+        try:
+            with unreadable_as_damaged():
+                return self.get(key)
+        except DamagedError as damage:
+            self._damage.report(f"The file of labels of {key}", f"The labels are left out, as {damage}.")
+            return {}
 
     def write(self, key: str, labels: dict[str, str]) -> None:
         self._layout.scratch.write_file(self._layout.labels(key), LabelFile(labels=labels).dump())

@@ -53,7 +53,7 @@ class Entries:
         return manifest if manifest and self._folders.essential_fault(manifest) is None else None
 
     def labels(self, key: str) -> dict[str, str]:
-        return self._directory.labels.get(key)
+        return self._directory.labels.get_if_readable(key)
 
     def was_set_aside(self, key: str) -> bool:
         return self._layout.item("damaged", key).exists()
@@ -183,7 +183,7 @@ class Entries:
 
     def merge_labels(self, key: str, labels: dict[str, str]) -> None:
         with self._directory.locks.changing(key):
-            if labels.items() <= (old := self.labels(key)).items():
+            if not labels or labels.items() <= (old := self._directory.labels.get(key)).items():
                 return
             if self._tier:
                 self._tier.merge_labels(key, labels)
