@@ -97,6 +97,19 @@ def test_a_custom_operator_may_need_the_bf16_that_it_is_given():
     assert spec(summary_of(model), {"precision": "fp16"}).number_types == ("bf16",)
 
 
+@pytest.mark.parametrize(
+    ("weight", "precision", "lowest"), [("Cast<to=1>(w)", "fp32", None), ("DequantizeLinear(w, s)", "fp8", "8.9")]
+)
+def test_a_partitioned_model_has_only_the_types_of_its_engines(server, weight, precision, lowest):
+    text = f"(float[32,32] x) => (float[] y) {{b = {weight}  m = MatMul(x, b)  y = Det(m)}}"
+    model = parsed(text, opset=21, w=floats(32, 32).astype(ml_dtypes.float8_e4m3fn), s=floats(1)[0] ** 2)
+    record = server.build(model, {"partition": True, "partition_min_nodes": 1})
+    assert (record["precision"], record["min_compute_capability"]) == (precision, lowest)
+    assert record["key"] in _listed(server, precision)
+    server.client.put(f"/aliases/parts-{precision}", json={"keys": [record["key"]]})
+    assert _loads_on(server, f"parts-{precision}") == list(_GPUS[_GPUS.index(lowest or "8.0") :])
+
+
 def test_classic_tensorrt_is_held_to_its_own_gpu_and_its_own_limits():
     choose([classic(H100)], TargetOptions(), ["fp4", "fp8"]).require_number_types()
     with pytest.raises(InvalidOptionsError, match=r"FP8.*8\.9 or higher, and the target has 7\.5"):

@@ -10,6 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trtcache.keys.specs import BuildSpec
+from trtcache.precisions import in_table_order
 from trtcache.record import BuiltBy, Failure
 from trtcache.store.directory import Directory
 from trtcache.store.disk.scratch import size_of
@@ -135,8 +137,10 @@ class Publisher:
             return
         shutil.copyfile(self._jobs.log_path(key), folder / BUILD_LOG)
         members: dict[str, object] = {"engine": None, "calibration": None, "accuracy": None}
+        spec = job.spec
         if isinstance(result, PartitionResult):
             files, members["parts"], members["outputs"] = result.files, result.parts, list(result.outputs)
+            spec = self._with_types_of_parts(spec, result)
         else:
             # If an earlier build of the key left an info file, the new entry has one too.
             wants_info = options.inspector_serialize or bool(first and first.has_info)
@@ -144,7 +148,7 @@ class Publisher:
             members = {name: getattr(result, name) for name in members}
         manifest = EngineManifest.model_validate(
             {
-                "spec": job.spec,
+                "spec": spec,
                 "files": files | {BUILD_LOG: FileDigest.of_file(folder / BUILD_LOG)},
                 "miss": job.miss,
                 "warnings": job.spec.warnings + result.warnings,
@@ -160,6 +164,16 @@ class Publisher:
             self._entries.close_job(manifest, options.labels)
         else:
             self._entries.reuse(key, options)
+
+    def _with_types_of_parts(self, spec: BuildSpec, result: PartitionResult) -> BuildSpec:
+        """A partitioned model needs of a GPU only the number types of its engines, because its other parts are ONNX."""
+        types: list[str] = []
+        for key in (stored.part.key for stored in result.parts if stored.part.key):
+            part = self._jobs.get(key) or self._entries.manifest(key)  # A job is removed only after it is published.
+            if part is None or part.spec.number_types is None:
+                return spec
+            types += part.spec.number_types
+        return spec.model_copy(update={"number_types": in_table_order(types)})
 
     def move_in(self, folder: Path, manifest: EngineManifest, *, replace: bool) -> bool:
         """Make a folder the key's entry. Returns False if another was first. The caller holds the key's lock."""
