@@ -71,7 +71,9 @@ class Source(BaseModel):
     reference_model: str | None = None
     file_names: dict[str, str] = Field({}, description="The names of the other files, by request field.")
     options: dict[str, Any] = Field({}, description="The request's options, without its labels.")
-    kept: bool = Field(False, description="The cache has all these files, so it can rebuild and compare the engine.")
+    kept: bool = Field(
+        False, description="The cache has these files or an equal request's, so it can rebuild and compare the engine."
+    )
     wanted: bool = Field(
         False, description="The engine is pinned or aliased, but its files are gone. The next build request sends them."
     )

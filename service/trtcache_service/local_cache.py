@@ -20,7 +20,7 @@ from trtcache.client.checks import checked_keys, hex_digest, ready_engine
 from trtcache.client.files import CHUNK_BYTES, OnProgress, StrPath, copy_and_hash, replacing
 from trtcache.client.folders import resolve_all
 from trtcache.client.lifecycle import ValidationData, comparison_request, promote, promotion_request, rebuild_all
-from trtcache.client.submission import Submission, supplies_source
+from trtcache.client.submission import Submission
 from trtcache.errors import InvalidOptionsError, NotFoundError, SignatureInvalidError, TrtcacheError
 from trtcache.lifecycle import AliasRebuild, AliasRebuildRequest, ComparisonRecord, Promotion
 from trtcache.parts import Analysis
@@ -58,7 +58,7 @@ class LocalCache(EngineService):
         """With `wait=False` the job stops when this process ends. The next process to look up its key resumes it."""
         submit = partial(self.admission.submit, names=model.names)
         submitted = self._submit_files(submit, model)
-        if supplies_source(model, submitted.record):
+        if submitted.record.wants_source:
             with suppress(TrtcacheError):  # The hit is valid without its source.
                 submitted = self._submit_files(partial(submit, keep_source=True), model)
         if wait and submitted.record.lacks_table:

@@ -1,5 +1,6 @@
 """Sources, members and earlier revisions in a bucket."""
 
+import onnx
 import pytest
 
 from tests.support import models
@@ -55,3 +56,18 @@ def test_a_record_says_that_its_source_was_pruned_until_a_hit_brings_it_back(fle
     assert two.submit(order).source.kept
     one.run_periodic_tasks()
     assert (len(fleet.names("blobs/")), one.service.record(key).source.kept) == (1, True)
+
+
+def test_a_substitute_for_a_pruned_source_stays_and_serves_every_node(fleet):
+    one, two = fleet.node(), fleet.node()
+    built = one.build(order := Order())
+    BucketPruner(two.directory, two.tier, None).run(dry_run=False)
+    two.service.aliases.set("a", [built.key])
+    order.files["model"] = models.as_bytes(models.renamed(onnx.ModelProto.FromString(order.files["model"])))
+    assert two.submit(order).source == built.source
+    one.prune_bucket()
+    assert [name[-64:] for name in fleet.names("blobs/")] == [_blob(order)]
+    target = {"compute_capability": "8.9"}
+    key = one.service.rebuilds.engine(built.key, {"target": target}).record.key
+    one.work()
+    assert (two.submit(order, target=target).cached, order.key) == (True, key)

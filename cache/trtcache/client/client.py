@@ -29,7 +29,7 @@ from trtcache.client.signatures import (
     require_signed_parts,
     with_signed_parts,
 )
-from trtcache.client.submission import Submission, supplies_source
+from trtcache.client.submission import Submission
 from trtcache.client.transfers import Download, check_export, download_from_start
 from trtcache.client.transport import RetryPolicy, ServiceDownError, Transport
 from trtcache.errors import ForbiddenError, InvalidOptionsError, NotFoundError, TrtcacheError, UnauthorizedError
@@ -148,7 +148,7 @@ class Client:
 
         def post(policy: RetryPolicy) -> Record:
             found = self._submit(Record, "/engines", submission, progress, first_policy=policy, **names)
-            if supplies_source(submission, found):
+            if found.wants_source:
                 with suppress(TrtcacheError):  # The hit is valid without its source.
                     return self._submit(Record, "/engines", submission, progress, keep_source=True, **names)
             return found

@@ -11,7 +11,6 @@ from trtcache.client.files import file_sha256 as file_sha256
 from trtcache.errors import InvalidOptionsError
 from trtcache.graph.locations import files_beside
 from trtcache.options import Options
-from trtcache.record import Record
 from trtcache.request import BuildRequest, source_name, validate
 
 _LOCATION_ENTRY = b"\n\x08location"  # Every tensor with external data has these bytes in its protobuf.
@@ -62,14 +61,6 @@ class Submission:
             {part: digests[path] for part, path in parts.items()}
             | {"external_data": {name: digests[path] for name, path in external.items()}, "options": options}
         )
-
-
-def supplies_source(submission: Submission, record: Record) -> bool:
-    """Whether the cache wants an engine's source, and a request that has hit that engine has the right files."""
-    if not record.wants_source or (source := record.source) is None:
-        return record.wants_source
-    data = [source.calibration_data, source.validation_data, source.calibration_table, source.reference_model]
-    return {source.model, *source.external_data.values(), *data} - {None} <= submission.files.keys()
 
 
 def _joined(own: Mapping[str, StrPath], of_reference: Mapping[str, Path]) -> dict[str, StrPath]:

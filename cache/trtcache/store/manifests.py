@@ -39,6 +39,17 @@ class StoredPart(BaseModel):
     request: BuildRequest | None = None  # This request builds the part's engine, from files in the whole model's entry.
 
 
+class Substitute(BaseModel):
+    """An equal request, such as one for a re-exported model, whose files are kept in place of a source's lost files.
+
+    Options, tables and statistics name nodes and tensors, so the files are only ever used with this request and spec.
+    """
+
+    request: dict[str, Any]
+    names: dict[str, str]
+    spec: BuildSpec
+
+
 class StoredSource(BaseModel):
     """What an entry was built from. Its files are ordinary uploads, so entries that share a file share its bytes."""
 
@@ -49,6 +60,8 @@ class StoredSource(BaseModel):
     # This is true if a source file is gone from the bucket. Without a bucket, the disk is checked instead.
     pruned: bool = False
     wanted: bool = False  # A file was missing when the entry was pinned or aliased, so the next hit should bring it.
+    # With a substitute, `pruned`, `wanted` and `digests` are about its files. The request above never changes.
+    substitute: Substitute | None = Field(None, exclude_if=lambda it: it is None)
 
     @classmethod
     def of(cls, request: BuildRequest, names: Mapping[str, str]) -> Self:
@@ -57,8 +70,14 @@ class StoredSource(BaseModel):
 
     @property
     def digests(self) -> list[str]:
-        single = [value for value in self.request.values() if isinstance(value, str)]
-        return list(dict.fromkeys([*single, *self.request.get("external_data", {}).values()]))
+        """The files that a rebuild or a comparison needs."""
+        request = (self.substitute or self).request
+        single = [value for value in request.values() if isinstance(value, str)]
+        return list(dict.fromkeys([*single, *request.get("external_data", {}).values()]))
+
+    def as_built(self) -> Self:
+        """The source without what is true only of this cache."""
+        return self.model_copy(update={"pruned": False, "wanted": False, "substitute": None})
 
 
 class EngineManifest(ChecksummedModel):

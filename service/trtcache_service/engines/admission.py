@@ -101,7 +101,7 @@ class Admission:
             record, built_from = self._dry_run(spec, entry, miss, options)
         else:
             notes += self._check_labels(spec.key, options.labels, is_part)
-            if entry := entry and self._complete_hit(request, entry, request_files):
+            if entry := entry and self._complete_hit(request, spec, entry, request_files):
                 record, built_from = self._served(entry, options)
             else:
                 record, built_from = self._start(new_job(request, spec, miss, asked_for=not is_part), request_files)
@@ -156,14 +156,14 @@ class Admission:
         return absent_record(spec, miss), spec
 
     def _complete_hit(
-        self, request: BuildRequest, entry: EngineManifest, request_files: RequestFiles
+        self, request: BuildRequest, spec: BuildSpec, entry: EngineManifest, request_files: RequestFiles
     ) -> EngineManifest | None:
         """Give an entry the labels and files that the request asks for. Returns None if that needs a worker."""
         store, options, key = self._store, request.options, entry.key
         if store.entries.lacks_model(entry, options):
             return None
         request_files.keep_after_hit()
-        entry = request_files.record_as_source(entry)
+        entry = request_files.record_as_source(entry, spec)
         if store.entries.is_complete_for(entry, options):
             return entry
         job, reused = store.jobs.get(key), store.entries.reuse(key, options)

@@ -64,8 +64,11 @@ class PendingAnswer:
         if not store.entries.has_all_for_record(manifest):
             return
         paths = store.entries.dependency_paths(manifest, files)
-        if manifest.source is None or not store.sources.is_kept(manifest.source) or not store.has_bucket:
-            paths += store.sources.dependency_paths(manifest.source.digests if manifest.source else answer.inputs)
+        digests = manifest.source.digests if manifest.source else []
+        if manifest.source is None or not store.sources.is_kept(manifest.source):
+            paths += store.sources.dependency_paths([*digests, *answer.inputs])
+        elif not store.has_bucket:
+            paths += store.sources.dependency_paths(digests)
         if answer.saved_seconds is not None:
             answer = answer._replace(builders=self._version)
             paths += self._builders.watched_paths(manifest.spec.plugins)

@@ -79,13 +79,16 @@ class RequestFiles:
             with suppress(OSError):  # The hit is valid without them.
                 self._store.uploads.keep_after_hit(upload)
 
-    def record_as_source(self, entry: EngineManifest) -> EngineManifest:
+    def record_as_source(self, entry: EngineManifest, spec: BuildSpec) -> EngineManifest:
         """Let a hit's entry take this request's files, if it lacks its source. The hit is valid either way."""
-        # The entry's table and statistics name tensors, so they would not fit an equal model with other inner names.
-        fits = entry.spec.lowering is None or entry.spec.tensor_names == self.summary.tensor_names
-        if fits and (entry.source is None or entry.source.pruned or entry.source.wanted):
+        sources = self._store.sources
+        if entry.source:
+            is_needed = entry.source.wanted or not sources.is_kept(entry.source)
+        else:  # A first source is used with the entry's own table and statistics, which name tensors.
+            is_needed = entry.spec.lowering is None or entry.spec.tensor_names == self.summary.tensor_names
+        if is_needed:
             with suppress(OSError, UnavailableError):
-                return self._store.sources.record_from_hit(entry, StoredSource.of(self._request, self.names))
+                return sources.record_from_hit(entry, StoredSource.of(self._request, self.names), spec)
         return entry
 
     @contextmanager

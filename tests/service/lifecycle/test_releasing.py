@@ -89,6 +89,33 @@ def test_a_record_names_its_files_and_who_built_it(either, server):
     assert either("build", "détecteur 1.onnx", *flags, "--json")["source"] == source
 
 
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_re_exported_model_stands_in_for_a_lost_source(either, server, precision):
+    model, data = models.conv(), _save("data.npy", models.images())
+
+    def build(content, node, *more):
+        lowering = "--calibration-data", data, "--on-miss", "warn", "--keep-float", node
+        flags = "--precision", precision, *(lowering if precision == "int8" else ()), *more
+        return either("build", _save(f"{node}.onnx", content), *flags, "--json")
+
+    record, tuned = build(model, "conv2"), build(_nudged(model, 1e-4), "conv2")
+    diff = "diff", record["key"], tuned["key"], "--validation-data"
+    expected = either(*diff, data, "--json")
+    either("alias", "set", name := f"m{record['key'][:9]}", record["key"])
+    next(server.cache.glob(f"v1/blobs/*/{models.digest(model)[7:]}")).unlink()
+
+    again = models.renamed(model)
+    assert build(again, "other_conv2")["source"] == record["source"]
+    rebuilt = either("rebuild", record["key"], "--compute-capability", "8.9", "--json")
+    assert rebuilt["source"]["model"] == models.digest(again)
+    fresh = build(again, "other_conv2", "--compute-capability", "8.9")
+    assert (fresh["key"], fresh["cached"]) == (rebuilt["key"], True)
+    found = either(*diff, reordered := _save("reordered.npy", np.load(data)[::-1].copy()), "--json")
+    assert (found["cached"], found["warnings"]) == (False, [])
+    assert found["cosine"] == pytest.approx(expected["cosine"], abs=1e-6)
+    either("alias", "promote", name, tuned["key"], "--validation-data", reordered)
+
+
 def test_a_promotion_moves_only_for_close_outputs(either, versions, request):
     present, tuned, broken, reshaped = versions
     name, data = f"promoted:{request.node.callspec.id}", ("--validation-data", _save("data.npy", floats(16, 32)))

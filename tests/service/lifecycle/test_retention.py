@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import models
 from tests.support.desk import Desk, Order, flip
+from tests.support.signing import archive_of, key_pair
 from trtcache.aliases import Node
 from trtcache.errors import CacheFullError, InterfaceChangedError, NotFoundError, SourceNotKeptError
 from trtcache.lifecycle import AliasRebuildRequest, PromotionRequest
@@ -97,6 +98,24 @@ def test_a_hit_never_changes_a_source(desk):
     order.files["model"] = models.as_bytes(models.renamed(onnx.ModelProto.FromString(order.files["model"])))
     hit = desk.submit(order)
     assert (hit.cached, hit.source) == (True, first)
+
+
+def test_a_substitute_is_retained_but_is_neither_signed_nor_exported(folder):
+    with Desk(folder, signing_key=key_pair().private) as desk:
+        (order,) = _release(desk, 1)
+        source, archive, first = desk.service.record(order.key).source, archive_of(desk, "a"), order.files["model"]
+        desk.layout.blob(models.digest(first)).unlink()
+        order.files["model"] = models.as_bytes(models.renamed(onnx.ModelProto.FromString(first)))
+        assert desk.submit(order).source == source
+        desk.service.prune(unused_for="0s", max_size="1B")
+        assert (_has_model(desk, order), desk.service.verify().damaged) == (True, [])
+        assert archive_of(desk, "a") == archive
+
+        desk.layout.blob(models.digest(order.files["model"])).unlink()
+        assert desk.service.record(order.key).wants_source
+        order.files["model"] = first
+        assert desk.submit(order).source == source
+        assert desk.store.entries.manifest(order.key).source.substitute is None
 
 
 def test_an_alias_asks_for_a_source_that_was_evicted_before(desk):

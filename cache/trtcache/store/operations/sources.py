@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trtcache.keys.specs import BuildSpec
 from trtcache.store.directory import Directory
-from trtcache.store.manifests import EngineManifest, StoredSource
+from trtcache.store.manifests import EngineManifest, StoredSource, Substitute
 from trtcache.store.names import blob_key
 from trtcache.store.operations.entries import Entries
 from trtcache.store.operations.references import References
@@ -53,12 +54,19 @@ class Sources:
         """The folders that change when one of these files comes or goes, but not when it is used."""
         return list(dict.fromkeys(self._directory.layout.blob(digest).parent for digest in digests))
 
-    def record_from_hit(self, manifest: EngineManifest, of_hit: StoredSource) -> EngineManifest:
-        """Give an entry without a source that of a hit, or note that the hit has brought the entry's files back."""
+    def record_from_hit(self, manifest: EngineManifest, of_hit: StoredSource, spec: BuildSpec) -> EngineManifest:
+        """Give an entry the files of a hit: as its first source, as its own files again, or as their substitute."""
         source = manifest.source or of_hit
-        if source.imported or not set(source.digests) <= set(of_hit.digests) or not self._mark_used(source):
+        if source.imported:
             return manifest
-        return self._write(manifest, source.model_copy(update={"pruned": False, "wanted": False}))
+        own = source.as_built()
+        if set(own.digests) <= set(of_hit.digests):
+            choices = [own]
+        else:  # A stored substitute stays while its files do, so that two equal requests do not take turns.
+            substitutes = [source.substitute, Substitute(request=of_hit.request, names=of_hit.names, spec=spec)]
+            choices = [own, *(own.model_copy(update={"substitute": it}) for it in substitutes if it)]
+        stored = next(filter(self._mark_used, choices), None)
+        return self._write(manifest, stored) if stored else manifest
 
     def prepare_to_keep(self, key: str) -> bool:
         """Call this when an entry is pinned or aliased. Returns whether its source's files are stored.

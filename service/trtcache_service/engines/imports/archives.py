@@ -72,7 +72,7 @@ class ArchiveImporter:
         """Try to make the entry's record now, because a stored manifest that has none would break every listing."""
         manifest, spec = entry.manifest, entry.manifest.spec
         # An archive brings no source files. A bucket assumes that it has them unless `pruned` is set.
-        source = manifest.source and manifest.source.model_copy(update={"pruned": self._store.has_bucket})
+        source = manifest.source and manifest.source.as_built().model_copy(update={"pruned": self._store.has_bucket})
         entry.manifest = manifest = manifest.model_copy(update={"miss": None, "source": source})
         try:
             if spec.target is None or spec.number_types is None or manifest.created_at.tzinfo is None:

@@ -7,7 +7,7 @@ from trtcache.store.store import Store
 
 
 def source_request(entry: EngineManifest) -> BuildRequest:
-    """The request that built an entry. Its files may be gone."""
+    """The request that built an entry, or its substitute. Its files may be gone."""
     if entry.source is None:
         raise SourceNotKeptError(
             f"The engine {entry.key} was built by trtcache 0.1, which recorded no source. Repeat its build request "
@@ -19,11 +19,11 @@ def source_request(entry: EngineManifest) -> BuildRequest:
             f"The engine {entry.key} was imported, so the cache does not have its model. Build it from the model.",
             key=entry.key,
         )
-    return validate(BuildRequest, entry.source.request)
+    return validate(BuildRequest, (entry.source.substitute or entry.source).request)
 
 
 def kept_request(store: Store, entry: EngineManifest) -> BuildRequest:
-    """The request that built an entry, provided that the store has all its files."""
+    """As `source_request`, provided that the store has all its files."""
     request = source_request(entry)
     if missing := [digest for digest in request.digests() if not store.uploads.touch(digest)]:
         raise files_gone(entry, missing)
@@ -34,7 +34,8 @@ def files_gone(entry: EngineManifest, missing: list[str]) -> SourceNotKeptError:
     name = entry.source and entry.source.names.get("model")
     return SourceNotKeptError(
         f"The cache no longer has the files that built {entry.key}{f' ({name})' if name else ''}. Repeat its build "
-        "request with its files while the engine is pinned or in an alias; that builds nothing.",
+        "request, with those files or a re-export of them, while the engine is pinned or in an alias; that builds "
+        "nothing.",
         key=entry.key,
         missing=missing,
     )

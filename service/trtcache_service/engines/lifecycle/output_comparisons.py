@@ -16,7 +16,7 @@ from trtcache.errors import (
     listed,
 )
 from trtcache.keys.resolve import resolve_comparison
-from trtcache.keys.specs import ComparedGraph, ComparisonSpec, PluginDigests
+from trtcache.keys.specs import BuildSpec, ComparedGraph, ComparisonSpec, PluginDigests
 from trtcache.lifecycle import ComparisonRecord, ComparisonRequest
 from trtcache.links import comparison_links
 from trtcache.options import CalibrationOptions, Options, TargetOptions
@@ -115,16 +115,17 @@ class OutputComparisons:
 
     def _graphs(self, entry: EngineManifest, source: BuildRequest) -> list[ComparedGraph]:
         if not entry.parts:
-            return [
-                ComparedGraph(request=source, spec=entry.spec, kept_float=entry.accuracy and entry.accuracy.kept_float)
-            ]
+            substitute = entry.source and entry.source.substitute
+            return [_graph(entry, source, substitute.spec if substitute else entry.spec)]
         graphs = []
         for stored in entry.parts:
             if stored.request and stored.part.key:
                 part = self._files.manifest(stored.part.key)
                 # An equal part of another model, with other inner names, may have built the engine.
-                has_own_names = part.spec.tensor_names == self._tensor_names(stored.request, part)
-                graphs += self._graphs(part, stored.request if has_own_names else kept_request(self._store, part))
+                if part.spec.tensor_names == self._tensor_names(stored.request, part):
+                    graphs.append(_graph(part, stored.request, part.spec))
+                else:
+                    graphs += self._graphs(part, kept_request(self._store, part))
                 continue
             model, data = (entry.files.get(part_name(stored.part.index, role)) for role in ("onnx", "onnx.data"))
             assert model is not None
@@ -166,6 +167,13 @@ class OutputComparisons:
             links=comparison_links(job.key),
             keys=spec.comparison.keys,
         )
+
+
+def _graph(entry: EngineManifest, request: BuildRequest, spec: BuildSpec) -> ComparedGraph:
+    """The nodes that the build left in float can be recognised only in a model with the same names."""
+    has_same_names = (spec.node_names, spec.tensor_names) == (entry.spec.node_names, entry.spec.tensor_names)
+    kept_float = entry.accuracy.kept_float if entry.accuracy and has_same_names else None
+    return ComparedGraph(request=request, spec=spec, kept_float=kept_float)
 
 
 def _reading_data(

@@ -128,10 +128,10 @@ class ArchiveWriter:
             files[image.TABLE] = [table.text]
         if labels := store.entries.labels(key):
             files[image.LABELS] = [canonical_json(labels)]
-        # Whether the source is pruned or wanted is true only of this cache. The attestation has a file of its own.
+        # The attestation has a file of its own.
         changes = {
             "spec": manifest.spec.model_copy(update={"number_types": store.entries.number_types(manifest)}),
-            "source": manifest.source and manifest.source.model_copy(update={"pruned": False, "wanted": False}),
+            "source": manifest.source and manifest.source.as_built(),
             "attestation": None,
         }
         files = {MANIFEST: [manifest.model_copy(update=changes).dump()], **dict(sorted(files.items()))}
