@@ -32,7 +32,14 @@ from trtcache.client.signatures import (
 from trtcache.client.submission import Submission
 from trtcache.client.transfers import Download, check_export, download_from_start
 from trtcache.client.transport import RetryPolicy, ServiceDownError, Transport
-from trtcache.errors import ForbiddenError, InvalidOptionsError, NotFoundError, TrtcacheError, UnauthorizedError
+from trtcache.errors import (
+    ForbiddenError,
+    InvalidOptionsError,
+    NotFoundError,
+    SignatureInvalidError,
+    TrtcacheError,
+    UnauthorizedError,
+)
 from trtcache.explain import Diff
 from trtcache.lifecycle import AliasRebuild, AliasRebuildRequest, ComparisonRecord, Promotion, RebuildRequest
 from trtcache.options import Options
@@ -40,7 +47,7 @@ from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, EngineFile, Page, Record, Stats
 from trtcache.request import validate
 from trtcache.signatures.bundle import TrustedKeys
-from trtcache.signatures.statements import Signed
+from trtcache.signatures.statements import EngineClaims, Signed
 from trtcache.target import AvailableTarget
 from trtcache.upkeep import Pruning, Verification
 
@@ -161,7 +168,7 @@ class Client:
                 self.calibrate(submission, progress=progress)
                 record = self.why(submission)
         if not record.cached:
-            self._copies.save_record(request, record)
+            self._save_record(request, record)
         return record
 
     def why(
@@ -217,7 +224,10 @@ class Client:
         def send(policy: RetryPolicy) -> Record:
             response = self._transport.call("GET", path, policy, params=query)
             record, etag = self._transport.parse(Record, response), response.headers.get("etag", "")
-            return with_signed_parts(record, signed.check_alias(check, request, path, etag, record, policy))
+            engine = signed.check_alias(check, request, path, etag, record, policy)
+            if (saved := self._copies.saved_record(request)) and saved.engine and saved.engine.sha256 != engine.sha256:
+                self._copies.drop_record(request)  # A signed revision has replaced that engine.
+            return with_signed_parts(record, engine)
 
         if isinstance(record := self._with_offline_fallback(request, send), _OfflineRecord):
             signed.check_saved_alias(check, request, alias_name(alias), record)
@@ -666,7 +676,7 @@ class Client:
     def _engine_to_fetch(self, engine: str | Record, sha256: str | None) -> tuple[Record, EngineFile]:
         record, file = ready_engine(engine, sha256, lambda key: self._look_up(key, sha256))
         if record is engine and not isinstance(record, _OfflineRecord):  # The caller's record may be old.
-            self._copies.save_record(record.key, record)
+            self._save_record(record.key, record)
             if self._copies.has(file):
                 record = self._revalidate(record, file.sha256)
         if self._signed:
@@ -724,11 +734,23 @@ class Client:
             return _OfflineRecord(**dict(saved) | {"cached": True, "warnings": [*saved.warnings, warning]})
         except TrtcacheError as refusal:
             # An engine or alias that the server has withdrawn must not come back during the next outage.
-            if not refusal.retryable and not isinstance(refusal, UnauthorizedError | ForbiddenError):
+            withdraws_nothing = isinstance(refusal, UnauthorizedError | ForbiddenError | SignatureInvalidError)
+            if not (refusal.retryable or withdraws_nothing):
                 self._copies.drop_record(request)
             raise
-        self._copies.save_record(request, record)
+        self._save_record(request, record)
         return record
+
+    def _save_record(self, request: str, record: Record) -> None:
+        """On a node that verifies, an answer that fails verification never takes the place of a usable copy."""
+        saved = self._copies.saved_record(request) if self._signed else None
+        if self._signed and saved and record.engine and EngineClaims.of(saved) != EngineClaims.of(record):
+            key = request if is_key(request) else record.key
+            try:
+                self._signed.check_engine(key, record.engine.sha256, record, self._policy)
+            except SignatureInvalidError:  # Fetching the engine reports this.
+                return
+        self._copies.save_record(request, record)
 
 
 def _engine_path(key: str) -> str:

@@ -18,7 +18,7 @@ from tests.support.signing import RTX_TARGET, key_pair, trusting
 from trtcache import Client
 from trtcache.client.folders import write_resolved
 from trtcache.client.transport import ServiceDownError, Transport
-from trtcache.errors import ForbiddenError, NotFoundError, SignatureInvalidError
+from trtcache.errors import ForbiddenError, NotFoundError, SignatureInvalidError, UnavailableError
 from trtcache.signatures.statements import EngineClaims, PartClaims
 from trtcache.support.checksums import FileDigest
 from trtcache_service.local_cache import LocalCache
@@ -188,6 +188,49 @@ def test_the_offline_copy_is_verified_too(site, monkeypatch):
     shutil.rmtree(copies)
     first.rename(copies)
     site.assert_refused("has verified revision 2")
+
+
+@pytest.mark.parametrize("fault", ["unsigned revision", "swapped engine", "changed option"])
+def test_a_refused_answer_leaves_the_verified_copy(site, monkeypatch, fault):
+    site.pull()
+    good = site.output.read_bytes()
+    if fault == "unsigned revision":
+        site.admin.set_alias(site.name, [site.new_engine()])
+        (site.revision(2) / "attestation.json").unlink()
+    elif fault == "swapped engine":
+        signing.swap_engine(site.cache, site.key)
+    else:
+        spec = signing.read_manifest(site.cache, site.key).spec
+        parts = spec.key_parts | {"options": {"embed_plugins": True}}
+        signing.change_manifest(site.cache, site.key, spec=spec.model_copy(update={"key_parts": parts}))
+    site.assert_refused("sign")
+    if fault != "unsigned revision":
+        site.assert_refused("sign", site.key)
+    go_offline(monkeypatch)
+    for name in (None, site.key):
+        site.pull(name)
+        assert site.output.read_bytes() == good
+
+
+def test_a_refused_answer_for_a_build_leaves_the_verified_copy(site, monkeypatch):
+    (model := site.folder / "model.onnx").write_bytes(models.as_bytes(models.dense()))
+    with site.node() as node:
+        good = node.fetch(node.build(model), site.output)
+        signing.swap_engine(site.cache, good.key)
+        with pytest.raises(SignatureInvalidError):
+            node.fetch(node.build(model), site.output)
+        go_offline(monkeypatch)
+        assert node.fetch(node.build(model), site.output).engine == good.engine
+
+
+def test_a_signed_revision_replaces_the_copy_even_if_its_engine_is_refused(site, monkeypatch):
+    site.pull()
+    site.admin.set_alias(site.name, [second := site.new_engine()])
+    signing.change_manifest(site.cache, second, attestation=None)
+    site.assert_refused("no signature for the engine")
+    go_offline(monkeypatch)
+    with pytest.raises(UnavailableError):
+        site.pull()
 
 
 def test_sync_verifies_files_that_it_fetches_and_files_that_are_there(site):
