@@ -115,19 +115,22 @@ class TrustedKeys:
             return True
         return False
 
-    def verified(self, data: str | bytes | None, subject: str) -> Bundle:
-        """Return the bundle if one of these keys has signed it. None stands for a missing attestation."""
+    def verified(self, data: str | bytes | None, subject: str, remedy: str | None = None) -> Bundle:
+        """Return the bundle if one of these keys has signed it. None stands for a missing attestation.
+
+        `remedy` replaces the usual advice for a signature that is missing, or is by another key.
+        """
         if data is None:
-            raise SignatureInvalidError(
-                f"There is no signature for {subject}. If you trust where it came from, run `trtcache sign` on it."
-            )
+            remedy = remedy or "If you trust where it came from, run `trtcache sign` on it."
+            raise SignatureInvalidError(f"There is no signature for {subject}. {remedy}")
         if self.have_signed(bundle := Bundle.parse(data, subject)):
             return bundle
         if bundle.key_id in self.ids:
             raise SignatureInvalidError(
                 f"The attestation of {subject} was changed after it was signed. Find out why before you sign it again."
             )
+        remedy = remedy or "If that key is yours, add it to the file of trusted keys."
         raise SignatureInvalidError(
             f"The attestation of {subject} is signed by the key {bundle.key_id[:12]!r}, and the trusted keys are "
-            f"{listed(it[:12] for it in self.ids)}. If that key is yours, add it to the file of trusted keys."
+            f"{listed(it[:12] for it in self.ids)}. {remedy}"
         )

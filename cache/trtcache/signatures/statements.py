@@ -186,6 +186,7 @@ class SignedItem(BaseModel):
 class Signed(BaseModel):
     key_id: str = Field(description="The SHA-256 of the signing key's public PEM.")
     items: list[SignedItem]
+    warnings: list[str] = []
 
 
 def _descriptors(digests: Mapping[str, str]) -> list[dict[str, Any]]:

@@ -70,6 +70,11 @@ class Store:
         self.usage = directory.usage
         self.memory = directory.memory
 
+    @property
+    def keep_revisions(self) -> int:
+        """How many earlier revisions of each alias keep their engines."""
+        return self._space.keep_revisions
+
     def open(self) -> None:
         (self._tier or self._directory).open()
 

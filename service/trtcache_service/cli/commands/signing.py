@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from trtcache.cli.flag_groups import with_flag_groups
-from trtcache.cli.output import reported_failures, say
+from trtcache.cli.output import print_warnings, reported_failures, say
 from trtcache_service.cli.connection import CacheLocation, key_or_alias
 from trtcache_service.cli.flags import common
 
@@ -37,10 +37,12 @@ def create(
 def sign(*, name: _KeyOrAlias, as_json: common.AsJson = False, location: CacheLocation) -> None:
     """Vouch for an engine as it is stored now, or for an alias's revision and all its engines.
 
-    Use it for imports, for what was stored before there was a key, and after changing the key.
+    Use it for imports, for what was stored before there was a key, and after changing the key. The engines that an
+    alias keeps for a rollback are signed again too, if a trusted key has signed them.
     """
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
         signed = cache.sign(key_or_alias(cache, name))
+    print_warnings(signed.warnings)
     if as_json:
         print(signed.model_dump_json(indent=2))
         return

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import islice
 
 from trtcache.aliases import Revision, alias_name
 from trtcache.errors import EngineNotKeptError, NotFoundError, NotReadyError, SignatureInvalidError
@@ -44,9 +45,28 @@ class Signatures:
         return Signed(key_id=str(self._signer.key_id), items=items)
 
     def sign_alias(self, name: str) -> Signed:
+        """Vouch for the newest revision, and renew the signatures of the engines that are kept for a rollback.
+
+        The admin has not looked at those engines, so one that no trusted key has signed stays unsigned. Earlier
+        revisions are not signed, because a rollback makes a new revision, and a signed old one could be replayed.
+        """
         require_alias_right(name := alias_name(name))
-        items = list(self._signer.vouch_for_revision(name, revision_with_digests(self._aliases, name)))
-        return Signed(key_id=str(self._signer.key_id), items=items)
+        alias = self._aliases.get(name, deleted=True)
+        signed = Signed(key_id=self._signer.require_key().id, items=[])
+        if not alias.is_deletion:
+            signed.items += self._signer.vouch_for_revision(name, revision_with_digests(self._aliases, name))
+        seen = {it.key for it in signed.items}
+        for revision in islice((it for it in alias.history if it.by_member), self._store.keep_revisions):
+            for key in (it for it in revision.keys_with_parts if it not in seen):
+                seen.add(key)
+                try:
+                    if (item := self._signer.renew_entry(key)) and item.is_new:
+                        signed.items.append(item)
+                except (SignatureInvalidError, EngineNotKeptError) as error:
+                    signed.warnings.append(
+                        f"Nodes that verify would refuse a rollback to revision {revision.revision}. {error.detail}"
+                    )
+        return signed
 
     def audit(self, damaged: Collection[str]) -> tuple[list[Damage], list[str]]:
         """Check every attestation against what it is about. Nothing is changed, as a mismatch may be evidence.

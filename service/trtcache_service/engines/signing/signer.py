@@ -52,7 +52,7 @@ class Signer:
 
     def attest_revision(self, name: str, revision: Revision) -> bytes | None:
         """The attestation for a new revision. There is none unless every engine's own attestation holds."""
-        if self._key is None or revision.is_deletion or self._first_fault(revision):
+        if self._key is None or revision.is_deletion or self._first_fault(name, revision):
             return None
         return self._revision_bundle(self._key, name, revision)
 
@@ -62,31 +62,46 @@ class Signer:
             return []
         if self._key is None:
             return ["The revision is not signed, as there is no SIGNING_KEY. That matters only to nodes that verify."]
-        fault = self._first_fault(revision) or "Set the alias again."
+        fault = self._first_fault(name, revision) or "Set the alias again."
         return [f"Revision {revision.revision} of {name} is not signed, so nodes that verify refuse it. {fault}"]
 
     # Signing what was stored before
 
     def vouch_for_entry(self, key: str) -> Iterator[SignedItem]:
         """Sign an entry, and the engines of its parts."""
-        signing_key, subject = self._require_key(), f"the engine {key}"
+        self.require_key()
         self._store.entries.refresh(key)
         if (manifest := self._store.entries.get(key)) is None:
             raise unknown_key(key)
         for part in manifest.part_keys:
             yield from self.vouch_for_entry(part)
+        yield self._sign_entry(manifest)
+
+    def renew_entry(self, key: str) -> SignedItem | None:
+        """Sign again only what a trusted key has signed. Returns None if the entry is gone."""
+        self._store.entries.refresh(key)
+        if (manifest := self._store.entries.manifest(key)) is None:
+            return None
+        if not self._trusted_bundle(manifest.attestation):
+            raise SignatureInvalidError(
+                f"No trusted key has signed the engine {key}. If you trust it, run `trtcache sign {key[:12]}`."
+            )
+        return self._sign_entry(manifest)
+
+    def _sign_entry(self, manifest: EngineManifest) -> SignedItem:
+        signing_key, key = self.require_key(), manifest.key
         if old := self._trusted_bundle(manifest.attestation):
             # An entry that differs from its trusted signature has been tampered with, so it is never signed anew.
-            EngineClaims.read(old, subject).require_same(claims_of(manifest))
+            EngineClaims.read(old, f"the engine {key}").require_same(claims_of(manifest))
         if is_new := not self.has_signed(manifest.attestation):
             bundle = signing_key.sign(old.payload) if old else self.attest_entry(manifest, is_vouched=True)
             if not (bundle and self._store.attestations.put_for_entry(manifest, bundle)):
                 raise EngineNotKeptError(f"The engine {key} was removed or built again meanwhile. Look at it again.")
-        yield SignedItem(key=key, is_new=is_new)
+        return SignedItem(key=key, is_new=is_new)
 
     def vouch_for_revision(self, name: str, revision: Revision) -> Iterator[SignedItem]:
         """Sign a revision and its engines. The revision keeps its number."""
-        signing_key, stored = self._require_key(), self._store.attestations.of_revision(name, revision.revision)
+        signing_key, stored = self.require_key(), self._store.attestations.of_revision(name, revision.revision)
         if old := self._trusted_bundle(stored):
             AliasClaims.read(old, f"the alias {name}").require_same(AliasClaims.of(name, revision))
         for key in dict.fromkeys(revision.keys):
@@ -129,25 +144,25 @@ class Signer:
             return self.trusted.verified(data, "") if self.trusted else None
         return None
 
-    def _first_fault(self, revision: Revision) -> str | None:
+    def _first_fault(self, name: str, revision: Revision) -> str | None:
         """What is wrong with the attestation of one of the revision's engines, if anything is."""
         engines = [it for own in revision.by_member.values() for it in own]
         digests = {it.key: None if it.parts else it.sha256 for it in engines}
         digests |= {part.key: part.sha256 for it in engines for part in it.parts if part.key}
         for key, sha256 in digests.items():
-            if self._entry_fault(key, sha256):
+            if self._entry_fault(name, key, sha256):
                 self._store.entries.refresh(key)  # Another node may just have signed it.
-                if fault := self._entry_fault(key, sha256):
+                if fault := self._entry_fault(name, key, sha256):
                     return fault
         return None
 
-    def _entry_fault(self, key: str, sha256: str | None) -> str | None:
+    def _entry_fault(self, name: str, key: str, sha256: str | None) -> str | None:
         assert self.trusted is not None
         if (manifest := self._store.entries.manifest(key)) is None:
             return unknown_key(key).detail
         try:
-            subject = f"the engine {key}"
-            claims = EngineClaims.read(self.trusted.verified(manifest.attestation, subject), subject)
+            subject, remedy = f"the engine {key}", f"If you trust the engine, run `trtcache sign {name}`."
+            claims = EngineClaims.read(self.trusted.verified(manifest.attestation, subject, remedy), subject)
             claims.require_same(claims_of(manifest))
             claims.require_engine(key, sha256)  # The entry may have been replaced since the revision was drafted.
         except SignatureInvalidError as error:
@@ -165,7 +180,7 @@ class Signer:
         details = revision.model_dump(mode="json", include={"actor", "message", "updated_at"})
         return key.sign(AliasClaims.of(name, revision).statement(subjects, {}, details, own_version())).encode()
 
-    def _require_key(self) -> "SigningKey":
+    def require_key(self) -> "SigningKey":
         if self._key is None:
             raise InvalidOptionsError(
                 "There is no key to sign with. Make one with `trtcache signing-key create`, and give it to the server, "

@@ -116,6 +116,47 @@ def test_a_new_key_signs_revisions_of_old_engines_only_if_the_old_key_is_trusted
         assert statement(desk.service.signatures.of_engine(key)) == before
 
 
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_rollbacks_work_after_the_key_is_replaced(folder, is_deleted):
+    with signed_desk(folder, "old") as desk:
+        whole, _ = partition(desk, Order(), Order())
+        desk.work()
+        for key in (desk.build(Order()).key, whole, desk.build(Order()).key):
+            desk.service.aliases.set("a", [key])
+        if is_deleted:
+            desk.service.aliases.delete("a")
+    with signed_desk(folder, verify_key=key_pair("old").public, keep_revisions=1 + is_deleted) as desk:
+        assert desk.service.signatures.sign_alias("a").warnings == []
+        assert statement(desk.service.signatures.of_alias("a", 2), "old")
+    with signed_desk(folder) as desk:
+        desk.service.aliases.roll_back("a", 2)
+        assert statement(desk.service.signatures.of_alias("a"))
+        warning = desk.service.aliases.roll_back("a", 1).warnings[-1]
+        assert ("run `trtcache sign a`" in warning, "add it to" in warning, is_signed(desk, "a")) == (
+            True,
+            False,
+            False,
+        )
+        desk.service.signatures.sign_alias("a")
+        assert statement(desk.service.signatures.of_alias("a"))
+
+
+def test_signing_an_alias_vouches_for_no_engine_kept_for_rollbacks(folder):
+    with signed_desk(folder, "old") as desk:
+        stripped, swapped, removed, current = keys = [desk.build(Order()).key for _ in range(4)]
+        for key in keys:
+            desk.service.aliases.set("a", [key])
+        desk.service.delete(removed)
+    signing.change_manifest(folder / "cache", stripped, attestation=None)
+    signing.swap_engine(folder / "cache", swapped)
+    with signed_desk(folder, verify_key=key_pair("old").public) as desk:
+        signed = desk.service.signatures.sign_alias("a")
+        assert [it.key for it in signed.items] == [current, None]
+        assert [key in text for key, text in zip((swapped, stripped), signed.warnings, strict=True)] == [True, True]
+        assert signing.read_manifest(folder / "cache", stripped).attestation is None
+        assert statement(desk.service.signatures.of_engine(swapped), "old")
+
+
 def test_a_revision_covers_members_and_parts(folder):
     with signed_desk(folder) as desk:
         whole, parts = partition(desk, Order(), Order())
