@@ -216,11 +216,11 @@ class LocalCache(EngineService):
             if (cursor := page.next) is None:
                 return
 
-    def list_aliases(self) -> list[Alias]:
-        return self.aliases.all()
+    def list_aliases(self, *, deleted: bool = False) -> list[Alias]:
+        return self.aliases.all(deleted=deleted)
 
-    def alias(self, name: str) -> Alias:
-        return self.aliases.get(name)
+    def alias(self, name: str, *, deleted: bool = False) -> Alias:
+        return self.aliases.get(name, deleted=deleted)
 
     def set_alias(
         self, name: str, keys: AliasKeys, *, expected: ExpectedState = None, message: str | None = None

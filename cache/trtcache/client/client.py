@@ -456,15 +456,15 @@ class Client:
 
     # Aliases
 
-    def list_aliases(self) -> list[Alias]:
-        """Return every alias at its current revision."""
-        return self._get(Aliases, "/aliases").items
+    def list_aliases(self, *, deleted: bool = False) -> list[Alias]:
+        """Return every alias at its current revision. With `deleted`, the deleted aliases are listed too."""
+        return self._get(Aliases, "/aliases", deleted=deleted or None).items
 
     aliases = list_aliases
 
-    def alias(self, name: str) -> Alias:
-        """Return an alias, with its earlier revisions in `history`."""
-        return self._get(Alias, f"{_alias_path(name)}/history")
+    def alias(self, name: str, *, deleted: bool = False) -> Alias:
+        """Return an alias, with its earlier revisions in `history`. With `deleted`, a deleted alias is found too."""
+        return self._get(Alias, f"{_alias_path(name)}/history", deleted=deleted or None)
 
     def set_alias(self, name: str, keys: AliasKeys, *, expected: Expected = None, message: str | None = None) -> Alias:
         """Point an alias at these engines, one for each target, and create the alias if it is new.

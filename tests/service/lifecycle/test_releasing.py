@@ -137,6 +137,15 @@ def test_a_promotion_moves_only_for_close_outputs(either, versions, request):
     assert "Fine-tuned" in either("alias", "history", name)
 
 
+def test_a_deleted_alias_shows_its_history(either, versions, request):
+    either("alias", "set", name := f"retired:{request.node.callspec.id}", versions[0])
+    either("alias", "delete", name, "-m", "No longer sold")
+    assert re.search(rf"2 .* deleted .*No longer sold\n.* 1 .*{versions[0][:12]}", either("alias", "history", name))
+    assert (name in either("alias", "list"), name in either("alias", "list", "--deleted")) == (False, True)
+    assert "no alias" in either("alias", "show", name, status=1)
+    assert "no alias" in either("alias", "history", "never-set", status=1)
+
+
 def test_the_lowered_graph_is_compared_and_not_the_upload(server):
     model, data = models.fragile()
     options = {"precision": "int8", "quantization": {"smoothing": False}, "accuracy": {"on_miss": "warn"}}

@@ -127,17 +127,22 @@ def show(*, name: _Name, as_json: common.AsJson = False, location: CacheLocation
 @app.command()
 @with_flag_groups
 def history(*, name: _Name, as_json: common.AsJson = False, location: CacheLocation) -> None:
-    """Show every revision of an alias, newest first."""
+    """Show every revision of an alias, newest first, even if the alias is deleted."""
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        _print(cache.alias(name), as_json=as_json, with_history=True)
+        _print(cache.alias(name, deleted=True), as_json=as_json, with_history=True)
 
 
 @app.command("list")
 @with_flag_groups
-def list_aliases(*, as_json: common.AsJson = False, location: CacheLocation) -> None:
+def list_aliases(
+    *,
+    deleted: Annotated[bool, Option("--deleted", help="List the deleted aliases too.")] = False,
+    as_json: common.AsJson = False,
+    location: CacheLocation,
+) -> None:
     """List all aliases."""
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache:
-        aliases = cache.list_aliases()
+        aliases = cache.list_aliases(deleted=deleted)
     if as_json:
         print(json.dumps({"items": [alias.model_dump(mode="json") for alias in aliases]}, indent=2))
     else:
