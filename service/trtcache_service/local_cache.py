@@ -84,7 +84,7 @@ class LocalCache(EngineService):
         return self._wait_for_job(self.record, hex_digest(key), progress)
 
     def fetch(
-        self, engine: str | Record, path: Path, *, sha256: str | None = None, progress: OnProgress | None = None
+        self, engine: str | Record, path: StrPath, *, sha256: str | None = None, progress: OnProgress | None = None
     ) -> Record:
         record, file = ready_engine(engine, sha256, self.record)
         if verifier := self._verifier:

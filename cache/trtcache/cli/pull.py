@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Protocol
 
 from typer import Argument, Option
@@ -66,7 +65,7 @@ class PullFlags:
     name: Annotated[
         str, Argument(metavar="ALIAS|KEY", help="An alias such as detector:prod, or a key or its first digits.")
     ]
-    output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None
+    output: Annotated[str | None, Option("--output", "-o", metavar="PATH", help=_OUTPUT_HELP)] = None
     member: Annotated[str | None, Option(help="Pull only this member of the alias.")] = None
     sha256: Annotated[str | None, Option(help="Fail unless the engine has this SHA-256.")] = None
     node: NodeFlags
@@ -77,13 +76,16 @@ class PullFlags:
     ] = False
     as_json: AsJson = False
 
+    def output_or(self, default: str) -> str:
+        return default if self.output is None else self.output
+
 
 def run_pull(flags: PullFlags, connection: AbstractContextManager[EngineSource]) -> None:
     """`connection` is entered only after the flags have been checked."""
     with reported_failures(as_json=flags.as_json):
         name = alias_name(flags.name)
         stem = "-".join(filter(None, [name.replace(":", "-"), flags.member and member_name(flags.member)]))
-        check_output(flags.output or Path(f"{stem}.engine"), [], may_be_folder=True)
+        check_output(flags.output_or(f"{stem}.engine"), [], may_be_folder=True)
         node, is_lean = validate(Node, vars(flags.node)).model_dump(exclude_none=True), False
         if is_key(name) and (node.keys() - {"backend"} or flags.member):
             raise InvalidOptionsError("A key names one engine, whatever the node. Leave the node's flags out.")
@@ -109,8 +111,8 @@ def run_pull(flags: PullFlags, connection: AbstractContextManager[EngineSource])
 
 def _pull_key(
     source: EngineSource, key: str, stem: str, flags: PullFlags, show: OnProgress
-) -> tuple[dict[str, Record], Path]:
-    output = flags.output or Path(f"{stem}.engine")
+) -> tuple[dict[str, Record], str]:
+    output = flags.output_or(f"{stem}.engine")
     try:  # Fetching by key comes first, since it can do without the server.
         return {WHOLE: source.fetch(key, output, sha256=flags.sha256, progress=show)}, output
     except InvalidOptionsError:
@@ -121,16 +123,16 @@ def _pull_key(
 
 def _write(
     source: EngineSource, records: dict[str, Record], stem: str, flags: PullFlags, show: OnProgress
-) -> tuple[dict[str, Record], Path]:
+) -> tuple[dict[str, Record], str]:
     if (whole := records.get(WHOLE)) and not whole.parts:
-        check_output(output := flags.output or Path(f"{stem}.engine"), [])
+        check_output(output := flags.output_or(f"{stem}.engine"), [])
         return {WHOLE: source.fetch(whole, output, sha256=flags.sha256, progress=show)}, output
     if flags.sha256:
         raise InvalidOptionsError("--sha256 names one engine, and there are several. Leave it out, or give --member.")
-    return write_resolved(source, records, output := flags.output or Path(stem), show), output
+    return write_resolved(source, records, output := flags.output_or(stem), show), output
 
 
-def _report(name: str, records: dict[str, Record], output: Path, node: dict[str, Any], *, as_json: bool) -> None:
+def _report(name: str, records: dict[str, Record], output: str, node: dict[str, Any], *, as_json: bool) -> None:
     print_warnings(list(dict.fromkeys(warning for record in records.values() for warning in record.warnings)))
     first = next(iter(records.values()))
     deciding = "gpu" if first.target.gpu else "compute_capability"

@@ -250,7 +250,7 @@ class Client:
 
         `path` is a file for one engine, and a folder for members or for the parts of a partitioned model.
         """
-        return write_resolved(self, self.resolve_members(alias, **node), Path(path), progress)
+        return write_resolved(self, self.resolve_members(alias, **node), path, progress)
 
     def fetch(
         self, engine: str | Record, path: StrPath, *, sha256: str | None = None, progress: OnProgress | None = None
@@ -261,7 +261,7 @@ class Client:
         unless the engine has exactly that digest.
         """
         record, file = self._engine_to_fetch(engine, sha256)
-        with replacing(Path(path)) as target:
+        with replacing(path) as target:
             self._write_engine(record.key, file, target, progress)
         return record
 
@@ -308,7 +308,7 @@ class Client:
         With `data`, write its external weights instead. Only a model of over 2 GB has those.
         """
         route = _engine_path(key) + ("" if part is None else f"/parts/{part:d}") + "/model" + ".data" * data
-        with replacing(Path(path)) as file:
+        with replacing(path) as file:
             download_from_start(self._transport, self._policy, route, {}, file, progress or _ignore)
 
     def export(
@@ -330,13 +330,13 @@ class Client:
         if format.strip().lower() == "oci":
             from trtcache.client.imports import check_archive
 
-            with replacing(Path(path)) as file:
+            with replacing(path) as file:
                 route, only_format = f"{_key_or_alias_path(key)}/export", {"format": "oci"}
                 download_from_start(self._transport, self._policy, route, only_format, file, progress or _ignore)
                 check_archive(file)
             return
         route, query = f"{_engine_path(key)}/export", {"format": format, "name": name, "batching": batching}
-        with replacing(Path(path)) as file:
+        with replacing(path) as file:
             download_from_start(self._transport, self._policy, route, query, file, progress or _ignore)
             record = self.record(key)
             if record.parts and self._signed:

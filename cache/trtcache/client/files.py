@@ -47,12 +47,17 @@ def is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
+def is_folder(path: StrPath) -> bool:
+    """Whether an output is a folder, or is written as one. `Path` drops a final slash, so pass the user's own text."""
+    return os.path.basename(path) in ("", ".") or Path(path).is_dir()  # noqa: PTH119
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: StrPath) -> Iterator[BinaryIO]:
     """Yield a temporary file that atomically replaces `path` if the block raises no error."""
-    if path.is_dir():
+    if is_folder(path):
         raise InvalidOptionsError(f"The output {str(path)!r} is a folder. Give a file's name.")
-    if is_stream(path):
+    if is_stream(path := Path(path)):
         import tempfile
 
         with tempfile.TemporaryFile() as spool:
@@ -76,10 +81,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def check_output(path: Path, inputs: list[Path], flag: str = "-o", *, may_be_folder: bool = False) -> None:
+def check_output(path: StrPath, inputs: list[Path], flag: str = "-o", *, may_be_folder: bool = False) -> None:
     """Refuse an output path that cannot be written or is an input. Call it before a build, so no time is lost."""
-    if path.is_dir() and not may_be_folder:
+    if is_folder(path) and not may_be_folder:
         raise InvalidOptionsError(f"{flag} {str(path)!r} is a folder. Give a file's name.")
+    path = Path(path)
     if path.exists() and any(path.samefile(source) for source in inputs):
         raise InvalidOptionsError(f"{flag} {str(path)!r} is one of the inputs. Give the output another name.")
     folder = path if path.is_dir() else next(parent for parent in path.resolve().parents if parent.exists())
@@ -87,7 +93,7 @@ def check_output(path: Path, inputs: list[Path], flag: str = "-o", *, may_be_fol
         raise InvalidOptionsError(f"{flag} {str(path)!r} cannot be written in {str(folder)!r}. Choose another place.")
 
 
-def write_output(content: BinaryIO, path: Path) -> None:
+def write_output(content: BinaryIO, path: StrPath) -> None:
     with replacing(path) as file:
         shutil.copyfileobj(content, file, CHUNK_BYTES)
 

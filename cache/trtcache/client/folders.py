@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trtcache.aliases import WHOLE, member_name
-from trtcache.client.files import OnProgress, check_output, write_output
+from trtcache.client.files import OnProgress, StrPath, check_output, write_output
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, UnavailableError
 from trtcache.record import Record
 
@@ -24,7 +24,7 @@ class Fetcher(Protocol):
     """A `Client`, or the full install's local cache."""
 
     def fetch(
-        self, engine: str | Record, path: Path, *, sha256: str | None = None, progress: OnProgress | None = None
+        self, engine: str | Record, path: StrPath, *, sha256: str | None = None, progress: OnProgress | None = None
     ) -> Record: ...
 
     def fetch_model(
@@ -55,13 +55,13 @@ def resolve_all(resolve: Callable[[str | None], Record], members: Sequence[str] 
 
 
 def write_resolved(
-    source: Fetcher, records: dict[str, Record], path: Path, progress: OnProgress | None
+    source: Fetcher, records: dict[str, Record], path: StrPath, progress: OnProgress | None
 ) -> dict[str, Record]:
     """Write what `resolve_all` has found: one engine to the file `path`, or else several files into that folder."""
     if (whole := records.get(WHOLE)) is None:
-        _write_members(source, records, path, progress)
+        _write_members(source, records, Path(path), progress)
     elif whole.parts:
-        write_parts(source, whole, path, progress)
+        write_parts(source, whole, Path(path), progress)
     else:
         return {WHOLE: source.fetch(whole, path, progress=progress)}
     return records

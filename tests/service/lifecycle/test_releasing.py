@@ -146,6 +146,25 @@ def test_a_deleted_alias_shows_its_history(either, versions, request):
     assert "no alias" in either("alias", "history", "never-set", status=1)
 
 
+def test_an_output_with_a_final_slash_is_a_folder(either):
+    model, data = _save("m.onnx", models.dense()), _save("data.npy", floats(4, 32))
+    either("alias", "set", name := f"m{os.urandom(4).hex()}", key := either("build", model, "--json")["key"])
+    for command in (
+        ("pull", name, *NODE, "-o"),
+        ("pull", key, "-o"),
+        ("build", model, "-o"),
+        ("build", model, "--save-model"),
+        ("calibrate", model, "--calibration-data", data, "-o"),
+        ("export", key, "--format", "oci", "-o"),
+        ("plugin", "build", "plugin.cpp", "-o"),
+    ):
+        assert "'new/' is a folder" in either(*command, "new/", status=1)
+        assert not Path("new").exists()
+    either("build", model, "--partition", "-o", "whole/")
+    either("export", key, "--format", "ort", "-o", "unpacked.tar/")
+    assert (Path("whole/model.engine").is_file(), Path("unpacked.tar/model_ctx.onnx").is_file()) == (True, True)
+
+
 def test_the_lowered_graph_is_compared_and_not_the_upload(server):
     model, data = models.fragile()
     options = {"precision": "int8", "quantization": {"smoothing": False}, "accuracy": {"on_miss": "warn"}}

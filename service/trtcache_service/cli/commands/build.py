@@ -13,7 +13,7 @@ from typer import Option
 
 from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_warnings, printable, progress_display, reported_failures, say
-from trtcache.client.files import OnProgress, check_output
+from trtcache.client.files import OnProgress, check_output, is_folder
 from trtcache.client.folders import write_parts
 from trtcache.errors import InvalidOptionsError, NotFoundError, NotReadyError, TrtcacheError
 from trtcache.record import Record
@@ -34,7 +34,7 @@ _POLL_SECONDS = 0.5
 @with_flag_groups
 def build(
     *,
-    output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="PATH", help=_OUTPUT_HELP)] = None,
     wait: Annotated[bool, Option(help=_WAIT_HELP)] = True,
     flags: EngineFlags,
     as_json: common.AsJson = False,
@@ -44,7 +44,7 @@ def build(
     """Find a model's engine in the cache or build it, and print its key."""
     saved_model = flags.entry.save_model
     with reported_failures(as_json=as_json), submission_from(*flags.groups) as submission:
-        if not wait and (output or saved_model):
+        if not wait and (output is not None or saved_model is not None):
             raise InvalidOptionsError(
                 "--no-wait writes no file. Leave -o and --save-model out, and repeat the command with them later."
             )
@@ -56,12 +56,12 @@ def build(
             except TrtcacheError as error:
                 if saved_model and "key" in error.extra:
                     with suppress(TrtcacheError):  # The build's own error matters more.
-                        _save_model(cache, cache.record(error.extra["key"]), saved_model, inputs, show)
+                        _save_model(cache, cache.record(error.extra["key"]), Path(saved_model), inputs, show)
                 raise
-            if output:
+            if output is not None:
                 record = _write_result(cache, record, output, inputs, show)
             if saved_model:
-                _save_model(cache, record, saved_model, inputs, show)
+                _save_model(cache, record, Path(saved_model), inputs, show)
             where = "" if record.is_active else output or cache.locate(record.key)
         if record.is_active and location.address is None:
             _finish_in_background(record.key, location, settings)
@@ -83,22 +83,22 @@ def _finish_in_background(key: str, location: CacheLocation, settings: LocalSett
     subprocess.Popen([sys.executable, "-P", "-c", program, "wait", key, *flags], start_new_session=True, **no_streams)
 
 
-def _check_outputs(output: Path | None, saved_model: Path | None, inputs: list[Path], *, may_be_folder: bool) -> None:
-    if output:
+def _check_outputs(output: str | None, saved_model: str | None, inputs: list[Path], *, may_be_folder: bool) -> None:
+    if output is not None:
         check_output(output, inputs, may_be_folder=may_be_folder)
-    if saved_model:
+    if saved_model is not None:
         check_output(saved_model, inputs, "--save-model")
-        if output and output.resolve() == saved_model.resolve():
+        if output and Path(output).resolve() == Path(saved_model).resolve():
             raise InvalidOptionsError("-o and --save-model name one file. Give each a name of its own.")
 
 
-def _write_result(cache: "Cache", record: Record, output: Path, inputs: list[Path], show: OnProgress) -> Record:
+def _write_result(cache: "Cache", record: Record, output: str, inputs: list[Path], show: OnProgress) -> Record:
     if record.parts:
-        write_parts(cache, record, output, show, inputs)
+        write_parts(cache, record, Path(output), show, inputs)
         return record
-    if output.is_dir():  # Partitioning was asked for, but TensorRT supports the whole model.
-        (output / "parts.json").unlink(missing_ok=True)
-        output /= "model.engine"
+    if is_folder(output):  # Partitioning was asked for, but TensorRT supports the whole model.
+        Path(output, "parts.json").unlink(missing_ok=True)
+        return cache.fetch(record, Path(output, "model.engine"), progress=show)
     return cache.fetch(record, output, progress=show)
 
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from trtcache.cli.flag_groups import with_flag_groups
 from trtcache.cli.output import print_warnings, progress_display, reported_failures
-from trtcache.client.files import check_output, write_output
+from trtcache.client.files import check_output, is_folder, write_output
 from trtcache.errors import InvalidOptionsError
 from trtcache_service.cli.alias_flags import AliasFlags
 from trtcache_service.cli.connection import CacheLocation, key_or_alias
@@ -27,7 +27,7 @@ def export(
         Literal["triton", "ort", "oci"],
         Option(case_sensitive=False, help="triton (classic TensorRT only), ort for ONNX Runtime, or oci for `import`."),
     ],
-    output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="PATH", help=_OUTPUT_HELP)] = None,
     name: Annotated[str, Option(help="The model's name in the export.")] = "model",
     batching: Annotated[bool, Option(help="Tell Triton that the first axis is the batch.")] = True,
     alias: AliasFlags,
@@ -36,28 +36,28 @@ def export(
 ) -> None:
     """Pack an engine as a Triton model, an ONNX Runtime EPContext model or an OCI archive, and print its path."""
     with reported_failures(as_json=as_json), location.open(must_exist=True) as cache, progress_display() as show:
-        output = output or Path(f"{Path(name).name}-{format}.tar")
+        path = Path(output := f"{Path(name).name}-{format}.tar" if output is None else output)
         is_archive = format == "oci"  # It is imported as one file, so it is never unpacked.
         if is_archive and any(vars(alias).values()):
             raise InvalidOptionsError(
                 "An archive holds all the engines of an alias, as one signature covers them. Leave out the flags that "
                 "choose an engine, or give that engine's key."
             )
-        is_tar = is_archive or (not output.is_dir() and (output.exists() or output.suffix.lower() == ".tar"))
+        is_tar = is_archive or (not is_folder(output) and (path.exists() or path.suffix.lower() == ".tar"))
         check_output(output, [], may_be_folder=not is_archive)
         key = key_or_alias(cache, key) if is_archive else alias.key_of(cache, key)
         how = dict[str, Any](name=name, batching=batching, progress=show)
         if is_tar:
-            cache.export(key, output, format, **how)
-            files = [output]
-            _print_notes(output)
+            cache.export(key, path, format, **how)
+            files = [path]
+            _print_notes(path)
         else:
-            nearest = next(it for it in (output, *output.resolve().parents) if it.exists())
+            nearest = next(it for it in (path, *path.resolve().parents) if it.exists())
             with tempfile.TemporaryDirectory(prefix=".trtcache-", dir=nearest) as scratch:
                 cache.export(key, tar := Path(scratch, "export.tar"), format, **how)
-                files = _unpack(tar, output)
+                files = _unpack(tar, path)
                 _print_notes(tar)
-    print(json.dumps({"key": key, "format": format, "files": list(map(str, files))}, indent=2) if as_json else output)
+    print(json.dumps({"key": key, "format": format, "files": list(map(str, files))}, indent=2) if as_json else path)
 
 
 def _print_notes(path: Path) -> None:

@@ -24,7 +24,9 @@ _IGNORED_HELP = "Ignored, as the hash is computed locally and is the same for ev
 @with_flag_groups
 def calibrate(
     *,
-    output: Annotated[Path | None, Option("--output", "-o", help="Write the table to this file.")] = None,
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="PATH", help="Write the table to this file.")
+    ] = None,
     format: Annotated[
         Literal["tensorrt", "json", "ort"], Option(case_sensitive=False, help="Format of the file that -o writes.")
     ] = "tensorrt",
@@ -39,7 +41,7 @@ def calibrate(
 ) -> None:
     """Find or make an INT8 calibration table without building an engine, and print its key."""
     with reported_failures(as_json=as_json), submission_from(source, calibration) as submission:
-        if output:
+        if output is not None:
             check_output(output, [*submission.paths, *filter(None, [source.options])])
         with location.open(**vars(settings)) as cache, progress_display() as show:
             record = cache.calibrate(submission, progress=show)

@@ -32,7 +32,8 @@ _STYLES = {
 def build(
     sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="C++ and CUDA source files.")],
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", help="The library to write. Default: lib<first source>.so.")
+        str | None,
+        typer.Option("-o", "--output", metavar="PATH", help="The library to write. Default: lib<first source>.so."),
     ] = None,
     include_dir: Annotated[
         list[Path] | None,
@@ -70,7 +71,7 @@ def build(
     from trtcache_service.build.plugins.probe import probe
 
     with reported_failures(), temporary_folder() as folder:
-        output = output or Path(f"lib{sources[0].stem}.so")
+        output = f"lib{sources[0].stem}.so" if output is None else output
         check_output(output, [source for source in sources if source.exists()])
         tools = Toolchain(
             cxx=cxx,

@@ -180,7 +180,10 @@ class EntryFlags:
     use_static_engine: Annotated[bool | None, _flag_for("use_static_engine")] = None
     inspector_serialize: Annotated[bool | None, _flag_for("inspector_serialize")] = None
     save_model: Annotated[
-        Path | None, Option(help="Write the ONNX model that TensorRT is given to this file, even if the build fails.")
+        str | None,
+        Option(
+            metavar="PATH", help="Write the ONNX model that TensorRT is given to this file, even if the build fails."
+        ),
     ] = None
     log_level: Annotated[_Text, _flag_for("debug.log_level")] = None
     label: Annotated[_Texts, Option(help=f"A label for the engine, as NAME=VALUE. {_REPEAT}")] = None
