@@ -2,10 +2,11 @@
 
 import io
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ MEMBERS_FILE = "members.json"
 PARTS_FILE = "parts.json"
 _MODEL_DATA = "model.onnx.data"  # An ONNX part of over 2 GB looks for its weights under this name.
 _MAX_ROUNDS = 50
+_LISTED_NAME = re.compile(r"[\w-]+(\.engine|\.onnx|/model\.onnx)?")  # A listing can name no file outside its folder.
 
 
 class Fetcher(Protocol):
@@ -115,6 +117,7 @@ def _filling(folder: Path, listing: str, inputs: Sequence[Path] = ()) -> Iterato
     """Yield a temporary folder, and move its files into `folder` if the block raises no error.
 
     The file `listing` is removed first and moved last, so while it exists, the files that it lists belong together.
+    Files that only the earlier listing names are removed, because they are of another revision.
     """
     if folder.exists() and not folder.is_dir():
         raise InvalidOptionsError(f"There are several files to write, and -o {str(folder)!r} is a file. Give a folder.")
@@ -124,10 +127,38 @@ def _filling(folder: Path, listing: str, inputs: Sequence[Path] = ()) -> Iterato
         names = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
         for name in names:
             check_output(folder / name, list(inputs))
+        stale = set(_listed_files(folder, listing)) - {folder / name for name in names}
         (folder / listing).unlink(missing_ok=True)
+        _remove(stale, folder, inputs)
         for name in sorted(names, key=lambda it: (it == Path(listing), it.suffix == ".json")):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(staged / name, folder / name)
+
+
+def _listed_files(folder: Path, listing: str) -> Iterator[Path]:
+    """The files that an earlier pull wrote, as far as its listing can be read."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        content = json.loads((folder / listing).read_bytes())
+        items = content["members"].values() if listing == MEMBERS_FILE else content["parts"]
+        for path in (folder / it["file"] for it in items if _LISTED_NAME.fullmatch(it["file"])):
+            if listing == MEMBERS_FILE and not path.suffix:
+                yield from _listed_files(path, PARTS_FILE)
+            else:
+                yield path
+            if path.name == "model.onnx" and path.parent != folder:
+                yield path.with_name(_MODEL_DATA)
+        yield folder / listing
+
+
+def _remove(files: set[Path], folder: Path, inputs: Sequence[Path]) -> None:
+    """Remove files from a folder, with the inner folders that this empties."""
+    for path in files:
+        inner = path.parents[: len(path.relative_to(folder).parts) - 1]
+        if path.is_file() and not any(it.is_symlink() for it in inner) and not any(map(path.samefile, inputs)):
+            path.unlink()
+            with suppress(OSError):
+                for parent in inner:
+                    parent.rmdir()
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -217,6 +217,37 @@ def test_members_move_and_are_pulled_together(either, server, versions, request)
     assert "cannot name a member" in either("alias", "set", name, f"../x={present}", status=1)
 
 
+def test_a_pull_removes_only_what_the_earlier_pull_listed(remote, server, versions):
+    def pull(*members):
+        remote("alias", "set", "shrinking", *members)
+        remote("pull", "shrinking", "-o", "out", *NODE)
+        return {str(it.relative_to("out")) for it in Path("out").rglob("*")}
+
+    whole = server.build(in_parts(), PARTITION)["key"]
+    pull(f"a={versions[0]}", f"b={versions[1]}", f"c={whole}", f"d={whole}", f"e={whole}")
+    for own in ("out/own.engine", "out/d/notes.txt", "outside.engine"):
+        Path(own).touch()
+    Path("out/e").rename("linked")
+    Path("out/e").symlink_to("../linked")
+    listing = json.loads(Path("out/members.json").read_text())
+    listing["members"]["edited"] = {"file": "../outside.engine"}
+    Path("out/members.json").write_text(json.dumps(listing))
+    staying = {"a.engine", "members.json", "own.engine", "d", "d/notes.txt", "e"}
+    assert pull(f"a={versions[1]}") == staying
+    assert (Path("outside.engine").exists(), len(list(Path("linked").iterdir()))) == (True, 5)
+    Path("out/members.json").write_text("[")
+    assert pull(f"f={versions[0]}") == staying | {"f.engine"}
+
+    Path("parts/part-9").mkdir(parents=True)
+    for name in ("part-8.engine", "part-9/model.onnx", "part-9/model.onnx.data"):
+        Path("parts", name).touch()
+    Path("parts/parts.json").write_text(
+        json.dumps({"parts": [{"file": "part-8.engine"}, {"file": "part-9/model.onnx"}]})
+    )
+    remote("pull", whole, "-o", "parts")
+    assert {it.name for it in Path("parts").iterdir()} == {it.name for it in Path("linked").iterdir()}
+
+
 def test_a_pull_of_members_is_of_one_revision_and_works_while_the_server_is_down(server, versions, tmp_path):
     first, second = ({"a": [versions[at]], "b": [versions[at + 1]]} for at in (0, 2))
     with Client(str(server.client.base_url), cache_dir=tmp_path, retry_for=0) as client:
