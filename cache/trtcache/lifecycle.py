@@ -44,11 +44,19 @@ class ComparisonRecord(JobRecord):
     cosine: float | None = Field(None, description="Lowest cosine similarity among the outputs.")
     top1_agreement: float | None = Field(None, description="Lowest top-1 agreement among the outputs that have one.")
     outputs: list[OutputAccuracy] = Field([], description="In these, the first engine stands for the original model.")
+    is_constant: bool = Field(
+        False, description="Each output of the first engine is one value throughout, so the figures show nothing."
+    )
 
     def summary(self) -> str:
         figures = {"cosine": self.cosine, "top-1 agreement": self.top1_agreement}
         found = ", ".join(f"{name} {value:.6g}" for name, value in figures.items() if value is not None)
         return f"{self.keys[1][:12]} against {self.keys[0][:12]} on {self.samples} samples: {found or 'no numbers'}"
+
+
+def shows_nothing(key: str) -> str:
+    """The sentence for a comparison that `is_constant`."""
+    return f"The data shows nothing, because each output of {key[:12]} is one value throughout."
 
 
 class PromotionRequest(AliasRequest):

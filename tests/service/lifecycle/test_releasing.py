@@ -137,6 +137,17 @@ def test_a_promotion_moves_only_for_close_outputs(either, versions, request):
     assert "Fine-tuned" in either("alias", "history", name)
 
 
+def test_data_that_gives_constant_outputs_promotes_nothing(remote, versions):
+    present, tuned, broken, _ = versions
+    remote("alias", "set", "constant", present)
+    data = "--validation-data", _save("zeros.npy", zeros := np.zeros((4, 32), np.float32))
+    refusal = remote("alias", "promote", "constant", broken, *data, "--json", status=1)
+    assert (refusal["code"], "data shows nothing" in refusal["detail"]) == ("invalid_calibration", True)
+    assert "warning: The data shows nothing" in remote("diff", present, broken, *data)
+    data = "--validation-data", _save("mostly.npy", np.concatenate([zeros, floats(1, 32), zeros]))
+    assert remote("alias", "promote", "constant", tuned, *data, "--json")["alias"]["revision"] == 2
+
+
 def test_a_deleted_alias_shows_its_history(either, versions, request):
     either("alias", "set", name := f"retired:{request.node.callspec.id}", versions[0])
     either("alias", "delete", name, "-m", "No longer sold")

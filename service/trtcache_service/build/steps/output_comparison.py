@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from trtcache.keys.specs import ComparedGraph
-from trtcache.lifecycle import ComparisonRecord
+from trtcache.lifecycle import ComparisonRecord, shows_nothing
 from trtcache.links import comparison_links
 from trtcache.record import Progress
 from trtcache.store.job import AlreadyStored
@@ -64,6 +64,23 @@ class _Runnable:
         return simulate(lowered.model)
 
 
+class _Variation:
+    """Notices whether any output ever holds two different values."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.is_constant = bool(names)
+        self._names = names
+        self._first: dict[str, Any] = {}
+
+    def add(self, outputs: Tensors, rows: int, real_rows: int) -> None:
+        for name in self._names:
+            values = outputs[name]
+            values = values[:real_rows] if values.shape[:1] == (rows,) else values
+            if self.is_constant and values.size:
+                first = np.broadcast_to(self._first.setdefault(name, values.flat[0]), values.shape)
+                self.is_constant = np.array_equal(values, first, equal_nan=True)
+
+
 def compare_outputs(context: BuildContext) -> AlreadyStored:
     spec = context.job.spec
     assert spec.comparison is not None
@@ -73,26 +90,32 @@ def compare_outputs(context: BuildContext) -> AlreadyStored:
     outputs = [it.name for it in context.loaded.model.graph.outputs if it.name]
     compared = [name for name in outputs if name in first.numeric & second.numeric]
     comparison = Comparison(compared, output_kinds(context.loaded.model))
+    variation = _Variation(compared)
     left, count = dataset.samples, dataset.batch_count
     for index, feed in enumerate(dataset.batches(), start=1):
         batch, rows = f"batch {index} of {count} of validation_data", row_count(feed)
         real_rows = min(rows, left) if dataset.samples > count and left > 0 else rows  # The last may be padded.
         left -= real_rows
-        comparison.add(first.run(feed, batch), second.run(feed, batch), rows, real_rows)
+        variation.add(expected := first.run(feed, batch), rows, real_rows)
+        comparison.add(expected, second.run(feed, batch), rows, real_rows)
         context.log.report(Progress(step="check", phase="comparing the outputs", fraction=round(index / count, 4)))
+    warnings = spec.warnings + first.warnings + second.warnings
+    if variation.is_constant:
+        warnings.append(f"{shows_nothing(keys[0])} Compare on samples of real inputs.")
     record = ComparisonRecord(
         key=spec.key,
         status="ready",
         graph_hash=spec.graph_hash,
         key_parts=spec.key_parts,
         created_at=datetime.now(UTC),
-        warnings=spec.warnings + first.warnings + second.warnings,
+        warnings=warnings,
         links=comparison_links(spec.key),
         keys=keys,
         samples=dataset.samples,
         cosine=comparison.cosine,
         top1_agreement=comparison.top1_agreement,
         outputs=comparison.report(),
+        is_constant=variation.is_constant,
     )
     context.store.statistics.put(spec.key, record.model_dump_json().encode())
     return AlreadyStored()

@@ -8,12 +8,13 @@ from trtcache.aliases import Revision, alias_name, member_name
 from trtcache.errors import (
     AccuracyNotMetError,
     InterfaceChangedError,
+    InvalidCalibrationError,
     InvalidOptionsError,
     NotFoundError,
     PreconditionFailedError,
     listed,
 )
-from trtcache.lifecycle import ComparisonRecord, ComparisonRequest, Promotion, PromotionRequest
+from trtcache.lifecycle import ComparisonRecord, ComparisonRequest, Promotion, PromotionRequest, shows_nothing
 from trtcache.store.operations.references import ExpectedState
 from trtcache_service.engines.aliases.interfaces import dropped_targets, replacements, revision_changes
 from trtcache_service.engines.aliases.service import AliasService, checked_message, keys_by_member
@@ -43,6 +44,10 @@ class Promotions:
         comparisons = [self._comparisons.submit(it).record for it in _requests(present, candidate, asked)]
         if any(comparison.is_active for comparison in comparisons):
             return Promotion(status="comparing", comparisons=comparisons)
+        if constant := next((it for it in comparisons if it.is_constant), None):
+            raise InvalidCalibrationError(
+                f"The alias {name} stays. {shows_nothing(constant.keys[0])} Give samples of real inputs. {_UNCHECKED}"
+            )
         if missed := [f"{it.summary()}; {listed(found, '; ')}." for it in comparisons if (found := _misses(it, asked))]:
             raise AccuracyNotMetError(
                 f"The alias {name} stays. {listed(missed, ' ')} Both graphs were simulated on the CPU. If the change "
