@@ -9,7 +9,7 @@ import hashlib
 import json
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -135,14 +135,16 @@ def _explained(what: str) -> Iterator[None]:
 class _Layout:
     def __init__(self, tar: tarfile.TarFile) -> None:
         self._tar = tar
-        self._members = {_name(it): it for it in _members(tar) if it.isreg()}
-
-    def only_image(self) -> _Image:
-        if "index.json" not in self._members:
+        members = list(_members(tar))
+        # This check comes first, because the links in a docker-archive are not damage.
+        if "index.json" not in map(_name, members):
             raise InvalidImportError(
                 "The tar has no index.json, so it is cut short or is no OCI archive. Give one from `trtcache export "
-                "--format oci`, or from `skopeo copy` to oci-archive:FILE."
+                "--format oci`, or from `skopeo copy` to oci-archive:FILE, not to docker-archive:FILE."
             )
+        self._members = {_name(it): it for it in _plain_files(members)}
+
+    def only_image(self) -> _Image:
         found = json.loads(_small(self._tar, self._members["index.json"], image.MAX_JSON_BYTES))
         for _ in range(2):  # Some tools wrap the image in a second index.
             if "manifests" in found:
@@ -172,15 +174,23 @@ class _Layout:
 def _members(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     end = 0
     for count, member in enumerate(tar):
+        if member.size < 0:  # The next header would then lie before this one.
+            raise damaged(f"{member.name!r:.200} has a negative size")
         if member.offset_data - end > _MAX_HEADER_BYTES:
             raise damaged(f"the header of a member is over {_MAX_HEADER_BYTES:,} bytes, the limit")
         end = tar.offset
         if count >= _MAX_MEMBERS:
             raise TooLargeError(f"A tar in the archive has over {_MAX_MEMBERS:,} members, the limit. Export it again.")
-        is_inside = not member.name.startswith("/") and ".." not in member.name.split("/")
-        if not (is_inside and (member.isdir() or (member.isreg() and not member.issparse() and member.size >= 0))):
-            raise damaged(f"{member.name!r:.200} is a link, a special file, or a path that leaves the archive")
         yield member
+
+
+def _plain_files(members: Iterable[tarfile.TarInfo]) -> Iterator[tarfile.TarInfo]:
+    for member in members:
+        is_inside = not member.name.startswith("/") and ".." not in member.name.split("/")
+        if not (is_inside and (member.isdir() or (member.isreg() and not member.issparse()))):
+            raise damaged(f"{member.name!r:.200} is a link, a special file, or a path that leaves the archive")
+        if member.isreg():
+            yield member
 
 
 def _name(member: tarfile.TarInfo) -> str:
@@ -237,7 +247,7 @@ def _read_layer(layout: _Layout, layer: _Descriptor, folder: Path, reserve: Call
 
 
 def _unpack(tar: tarfile.TarFile, folder: Path, reserve: Callable[[int], object]) -> ArchivedEntry:
-    members = (it for it in _members(tar) if it.isreg())
+    members = _plain_files(_members(tar))
     if (first := next(members, None)) is None or not _name(first).endswith(f"/{MANIFEST}"):
         raise damaged(f"a layer does not begin with an engine's {MANIFEST}")
     manifest = EngineManifest.load(_small(tar, first, image.MAX_JSON_BYTES))

@@ -76,6 +76,13 @@ def test_an_alias_arrives_whole_and_its_engine_answers_builds(origin, site, comp
     site.assert_tidy()
 
 
+def test_a_docker_archive_is_not_called_damaged(site):
+    link = tarfile.TarInfo("0a/layer.tar")
+    link.type, link.linkname = tarfile.SYMTYPE, "../0b.tar"
+    data = tar_of({"0b.tar": b"", link.name: link, "manifest.json": b"[]", "repositories": b"{}"})
+    assert_refused(site, data, InvalidImportError, "oci-archive:FILE, not to docker-archive")
+
+
 def test_members_and_parts_arrive(origin, site):
     whole, parts = partition(origin, Order(), Order())
     origin.work()
