@@ -110,6 +110,13 @@ def test_a_jetson_plan_with_its_info_and_table_is_aliased_and_pulled(server, tmp
             client.export(record.key, tmp_path / "triton.tar", "triton")
 
 
+def test_a_contradicting_name_is_reported_for_a_plan_that_was_imported_before(server):
+    engine, target = plan(), {"target": json.dumps(RTX_TARGET)}
+    assert post(server, engine, RTX_TARGET).json()["warnings"] == []
+    again = server.client.post("/imports", files={"engine": ("graph_sm86.engine", engine)}, data=target).json()
+    assert (again["cached"], ["name says compute capability 8.6" in it for it in again["warnings"]]) == (True, [True])
+
+
 def test_the_command_imports_the_cache_folder_of_onnx_runtime(tmp_path):
     (folder := tmp_path / "ort").mkdir()
     for name in ("graph_1_0_0_fp16_sm87.engine", "graph_1_1_1_fp16_sm89.engine", "graph_1_0_0_fp16_sm87.profile"):

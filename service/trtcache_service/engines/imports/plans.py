@@ -85,7 +85,9 @@ class PlanImporter:
             is_new = store.imports.add_entry(folder, manifest, description.labels)
         stored = store.entries.manifest(key) or manifest
         record = entry_record(store, stored)
-        notes = [] if is_new else _left_out(stored, manifest, description)
+        # The stored warnings are those of the first import, whose file may have had another name.
+        notes = [warning for warning in plan.warnings if warning not in record.warnings]
+        notes += [] if is_new else _left_out(stored, manifest, description)
         if self._has_keys and stored.attestation is None:
             notes.append(f"An import is not signed. If you trust the file, run `trtcache sign {key[:12]}`.")
         return record.model_copy(update={"cached": not is_new, "warnings": record.warnings + notes})
