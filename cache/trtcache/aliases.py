@@ -20,7 +20,7 @@ from trtcache.capabilities import (
 )
 from trtcache.errors import InvalidOptionsError, TargetUnavailableError, listed
 from trtcache.options import parse_capability, parse_platform
-from trtcache.section import AnyCase, Section
+from trtcache.section import AnyCase, Section, VersionPrefix
 from trtcache.target import Target, gpu_model
 
 MAX_ENGINES = 256
@@ -171,9 +171,7 @@ class Node(Section):
     """The machine that will load an engine. A field may be left out if only one engine fits without it."""
 
     backend: Annotated[str | None, AnyCase] = None
-    version: str | None = Field(
-        None, pattern=r"^[0-9]{1,6}(\.[0-9]{1,6}){0,3}$", description="The TensorRT version, in full or as a prefix."
-    )
+    version: VersionPrefix | None = Field(None, description="The TensorRT version, in full or as a prefix.")
     platform: Annotated[str | None, BeforeValidator(parse_platform)] = None
     compute_capability: Annotated[str | None, BeforeValidator(lambda it: it and parse_capability(it))] = None
     gpu: str | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, field_validator
 
 from trtcache.aliases import Alias
 from trtcache.capabilities import BACKENDS, DEFAULT_CAPABILITIES, numbers, title
@@ -15,13 +15,22 @@ from trtcache.plan_header import PlanHeader, read_plan_header
 from trtcache.precisions import EnginePrecision
 from trtcache.record import Record
 from trtcache.request import validate
-from trtcache.section import AnyCase, Section
+from trtcache.section import AnyCase, Section, VersionPrefix, advising
 from trtcache.target import Target
 
 MAX_PREFIX_BYTES = 16 << 20
 DEFAULT_GPUS = "default"
 _ORT_SUFFIX = re.compile(r"_sm([0-9]{1,2})([0-9])\.engine$")  # ONNX Runtime names a cached engine after its GPU.
 _TAR_MAGIC = slice(257, 262)
+# No node detects a platform such as jetson-orin, so an alias would never give out an engine for it.
+_Platform = Annotated[
+    str,
+    StringConstraints(pattern=r"^(linux|windows|qnx)-(x86_64|aarch64|ppc64le)$"),
+    advising("name the system and the CPU, such as linux-x86_64, windows-x86_64, or linux-aarch64 for a Jetson"),
+]
+_Gpu = Annotated[
+    str, StringConstraints(pattern=r"^\s*\w[ -~]{0,99}$"), advising("name the GPU's model, such as Orin or L4")
+]
 
 
 def _as_options(name: str) -> BeforeValidator:
@@ -32,15 +41,15 @@ def _as_options(name: str) -> BeforeValidator:
 class ImportTarget(Section):
     """Where an imported plan loads. Its header gives the backend and the version, and the importer states the rest."""
 
-    platform: Annotated[str | None, BeforeValidator(parse_platform)] = Field(
-        None, pattern=r"^[a-z]{1,20}-[a-z0-9_]{1,20}$", description="Required, such as `linux-aarch64`."
+    platform: Annotated[_Platform | None, BeforeValidator(parse_platform)] = Field(
+        None, description="Required, such as `linux-aarch64`."
     )
     compute_capability: list[str] | None = Field(
         None,
         max_length=32,
         description="Required, except with `ampere_plus`. `default` means the default GPUs of TensorRT-RTX.",
     )
-    gpu: str | None = Field(None, pattern=r"^\s*\w[ -~]{0,99}$", description="Classic TensorRT: the GPU's model.")
+    gpu: _Gpu | None = Field(None, description="Classic TensorRT: the GPU's model.")
     sm_count: int | None = Field(None, ge=1, le=10_000, description="Classic TensorRT: the GPU's multiprocessors.")
     cuda: int | None = Field(None, ge=1, le=100, description="Classic TensorRT: the major version of CUDA.")
     hardware_compatibility: Annotated[
@@ -48,9 +57,8 @@ class ImportTarget(Section):
     ] = "none"
     version_compatible: bool = Field(False, description="The plan was built to load in later versions of TensorRT.")
     backend: Annotated[str | None, AnyCase] = Field(None, description="It is checked against the header.")
-    version: Annotated[str | None, _as_options("version")] = Field(
+    version: Annotated[VersionPrefix | None, _as_options("version")] = Field(
         None,
-        pattern=r"^[0-9]{1,6}(\.[0-9]{1,6}){0,3}$",
         description="It is checked against the header. A plan from before TensorRT 10 needs it in full.",
     )
 

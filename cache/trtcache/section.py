@@ -1,9 +1,18 @@
 """The base of every group of options: forgiving about letter case, strict about unknown names."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StringConstraints,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 
 def lower_case(value: object) -> object:
@@ -11,6 +20,25 @@ def lower_case(value: object) -> object:
 
 
 AnyCase = BeforeValidator(lower_case)
+
+
+def advising(advice: str) -> WrapValidator:
+    """Put this after a pattern, so that the error gives advice and not the regular expression."""
+
+    def check(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(advice) from None
+
+    return WrapValidator(check)
+
+
+VersionPrefix = Annotated[
+    str,
+    StringConstraints(pattern=r"^[0-9]{1,6}(\.[0-9]{1,6}){0,3}$"),
+    advising("write up to four numbers with dots, such as 10.3.0.30"),
+]
 
 
 @dataclass(frozen=True)

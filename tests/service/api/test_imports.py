@@ -110,6 +110,24 @@ def test_a_jetson_plan_with_its_info_and_table_is_aliased_and_pulled(server, tmp
             client.export(record.key, tmp_path / "triton.tar", "triton")
 
 
+@pytest.mark.parametrize(
+    ("field", "value", "example"),
+    [
+        ("platform", "jetson", "linux-aarch64 for a Jetson"),
+        ("platform", "jetson-orin", "linux-aarch64 for a Jetson"),
+        ("gpu", "?", "such as Orin"),
+        ("version", "ten", "such as 10.3.0.30"),
+    ],
+)
+def test_a_malformed_target_is_answered_with_an_example(server, field, value, example):
+    assert example in problem(post(server, classic(), JETSON | {field: value}), 422, "invalid_options")
+
+
+@pytest.mark.parametrize(("stated", "detected"), [("linux-arm64", "linux-aarch64"), ("Linux/AMD64", "linux-x86_64")])
+def test_a_platform_is_stored_as_a_node_detects_it(server, stated, detected):
+    assert post(server, classic(), JETSON | {"platform": stated}).json()["target"]["platform"] == detected
+
+
 def test_a_contradicting_name_is_reported_for_a_plan_that_was_imported_before(server):
     engine, target = plan(), {"target": json.dumps(RTX_TARGET)}
     assert post(server, engine, RTX_TARGET).json()["warnings"] == []
