@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from trtcache.errors import InvalidOptionsError, UnavailableError
 from trtcache.section import AnyCase
+from trtcache.signatures.bundle import verify_key_path
 
 _PREFIX = "TRTCACHE_"
 _TEMPORAL_PORT = 7233
@@ -61,6 +62,7 @@ class Settings(BaseSettings):
 
     @classmethod
     def from_flags(cls, **flags: Any) -> Self:
+        flags["verify_key"] = verify_key_path(flags.get("verify_key"))
         try:
             return cls(**{name: value for name, value in flags.items() if value is not None})
         except ValidationError as error:

@@ -46,7 +46,7 @@ from trtcache.options import Options
 from trtcache.parts import Analysis
 from trtcache.record import CalibrationRecord, EngineFile, Page, Record, Stats
 from trtcache.request import validate
-from trtcache.signatures.bundle import TrustedKeys
+from trtcache.signatures.bundle import TrustedKeys, verify_key_path
 from trtcache.signatures.statements import EngineClaims, Signed
 from trtcache.target import AvailableTarget
 from trtcache.upkeep import Pruning, Verification
@@ -115,8 +115,8 @@ class Client:
         self.server = self._transport.url
         self._seen = SeenRevisions(folder.absolute(), self.server)
         self._signed: RemoteAttestations | None = None
-        if (keys := (os.environ.get("TRTCACHE_VERIFY_KEY") or None) if verify_key is None else verify_key) is not None:
-            verifier = Verifier(TrustedKeys.read(Path(keys)), self._seen)
+        if keys := verify_key_path(verify_key):
+            verifier = Verifier(TrustedKeys.read(keys), self._seen)
             self._signed = RemoteAttestations(self._transport, self._copies, verifier, _LIMITS_WITH_A_COPY)
 
     def __enter__(self) -> Self:

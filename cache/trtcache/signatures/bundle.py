@@ -6,6 +6,7 @@ Signatures are verified with PyCryptodome, because `cryptography` would take the
 import base64
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -25,6 +26,21 @@ _PUBLIC_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----([^-]*)-----END PUBLIC KEY-
 def key_id(public_pem: bytes) -> str:
     """The hint by which a bundle names its key."""
     return hashlib.sha256(public_pem).hexdigest()
+
+
+def verify_key_path(given: str | os.PathLike[str] | None) -> Path | None:
+    """The file of trusted keys: the given one, or else that of the environment.
+
+    An empty value probably comes from an unset shell variable, and must not turn verification off.
+    """
+    if (value := os.environ.get("TRTCACHE_VERIFY_KEY") if given is None else given) is None:
+        return None
+    if Path(os.fspath(value).strip()) == Path():  # An empty flag arrives as the path ".".
+        raise InvalidOptionsError(
+            f"{'TRTCACHE_VERIFY_KEY' if given is None else '--verify-key or verify_key'} is empty. Give the path of a "
+            "file of trusted public keys, or do not set it at all to verify nothing."
+        )
+    return Path(value)
 
 
 def _signed_bytes(payload: bytes) -> bytes:

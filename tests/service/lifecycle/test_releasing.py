@@ -148,6 +148,15 @@ def test_data_that_gives_constant_outputs_promotes_nothing(remote, versions):
     assert remote("alias", "promote", "constant", tuned, *data, "--json")["alias"]["revision"] == 2
 
 
+def test_an_empty_verify_key_is_refused(either, versions, monkeypatch):
+    pull = "pull", versions[0], "-o", "out.engine"
+    assert "--verify-key or verify_key is empty" in either(*pull, "--verify-key", "", status=1)
+    monkeypatch.setenv("TRTCACHE_VERIFY_KEY", "")
+    assert "TRTCACHE_VERIFY_KEY is empty" in either(*pull, status=1)
+    assert "signature_invalid" in either(*pull, "--verify-key", key_pair().public, status=1)
+    assert not Path("out.engine").exists()
+
+
 def test_a_deleted_alias_shows_its_history(either, versions, request):
     either("alias", "set", name := f"retired:{request.node.callspec.id}", versions[0])
     either("alias", "delete", name, "-m", "No longer sold")
