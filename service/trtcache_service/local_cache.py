@@ -136,7 +136,7 @@ class LocalCache(EngineService):
         progress: OnProgress | None = None,
     ) -> None:
         export: Archive | Export
-        signed_sha256 = None
+        key, signed_sha256 = key.strip().lower(), None
         if format.strip().lower() == "oci":
             export = self.archives.of_engine(key) if is_key(key) else self.archives.of_alias(key)
         else:
@@ -173,15 +173,16 @@ class LocalCache(EngineService):
         return self.archive_importer.add(path)
 
     def sign(self, key_or_alias: str) -> Signed:
-        sign = self.signatures.sign_engine if is_key(key_or_alias) else self.signatures.sign_alias
-        return sign(key_or_alias)
+        name = key_or_alias.strip().lower()
+        return self.signatures.sign_engine(name) if is_key(name) else self.signatures.sign_alias(name)
 
     def attestation(self, key_or_alias: str, revision: int | None = None) -> dict[str, Any]:
-        name, signatures = key_or_alias, self.signatures
+        name, signatures = key_or_alias.strip().lower(), self.signatures
         return dict(json.loads(signatures.of_engine(name) if is_key(name) else signatures.of_alias(name, revision)))
 
     def check_signature(self, key: str, sha256: str) -> None:
         if verifier := self._verifier:
+            key, sha256 = hex_digest(key), hex_digest(sha256, "SHA-256")
             verifier.check_engine(self._bundle(self.signatures.of_engine, key), key, sha256, None)
 
     def forget_revision(self, alias: str) -> None:

@@ -382,3 +382,17 @@ def test_a_real_export_passes_from_a_server_and_from_a_local_cache(site):
             source.export(record["key"], site.output, "ort")
             *_, engine = signing.files_in(site.output.read_bytes()).values()
             assert FileDigest.of_bytes(engine).sha256 == record["engine"]["sha256"]
+
+
+def test_a_key_may_be_in_upper_case_for_a_server_and_for_a_local_cache(site):
+    record, keys = site.admin.record(site.server.build(models.dense())["key"]), key_pair()
+    settings = Settings.from_flags(cache_dir=site.cache, signing_key=keys.private, verify_key=keys.public)
+    typed = f" {record.key.upper()}\n"
+    with site.node() as node, LocalCache(settings) as local:
+        for source in (node, local):
+            assert [it.key for it in source.sign(typed).items] == [record.key]
+            assert source.attestation(typed) == site.admin.attestation(record.key)
+            source.check_signature(typed, record.engine.sha256.upper())
+            for form in ("oci", "ort"):
+                source.export(typed, site.output, form)
+                assert record.key.encode() in site.output.read_bytes()
