@@ -197,7 +197,9 @@ def test_the_lowered_graph_is_compared_and_not_the_upload(server):
     assert server.client.get(response.headers["location"]).json() == response.json()
     assert server.client.post("/comparisons", json=body).json()["cached"]
     problem(
-        server.client.post("/comparisons", json=body | {"validation_data": models.digest(b"")}), 422, "blob_missing"
+        server.client.post("/comparisons", json=body | {"validation_data": models.digest(b"unsent")}),
+        422,
+        "blob_missing",
     )
     problem(server.client.get(f"/engines/{response.json()['key']}"), 404, "not_found")
 
