@@ -34,7 +34,7 @@ from trtcache_calibration.graph.runtime import Session
 from trtcache_calibration.quantize.prequantized import count_layers
 
 CONTENDERS = {"trtcache": "trtcache", "nncf": "NNCF", "modelopt": "ModelOpt"}
-TRANSFORMERS = ["minilm", "distilbert-qa", "dinov2", "distilgpt2", "smollm2"]
+TRANSFORMERS = ["minilm", "distilbert-qa", "dinov2", "distilgpt2", "smollm2", "e5", "t5-encoder", "roberta", "vit"]
 MANY = "int8x10"  # INT8 with ten times the samples.
 # For each kind of run: the models, and the peers that it is compared with.
 RUNS = {
@@ -42,7 +42,7 @@ RUNS = {
     "fp8": (TRANSFORMERS, []),
     "int4": (["smollm2"], []),
     "fp16": (["resnet50", "minilm"], ["modelopt"]),
-    MANY: (["minilm"], []),
+    MANY: (["resnet50", "minilm"], []),
 }
 CONTENDER_SCRIPT = Path(__file__).with_name("precision_contenders.py")
 POLL_SECONDS = 0.05

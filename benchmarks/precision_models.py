@@ -34,6 +34,10 @@ EXPORTED = {  # The repository, the class that loads it, and the output to keep.
     ),
     "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM", "logits"),
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", "logits"),
+    "e5": ("intfloat/e5-small-v2", "AutoModel", "last_hidden_state"),
+    "t5-encoder": ("google-t5/t5-small", "T5EncoderModel", "last_hidden_state"),
+    "roberta": ("FacebookAI/roberta-base", "AutoModel", "last_hidden_state"),
+    "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification", "logits"),
 }
 
 
