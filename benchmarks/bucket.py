@@ -17,7 +17,8 @@ from pathlib import Path
 
 import servers
 from filling import fill, revision_files, write_aliases
-from rollout import ask_each, resolving
+from rollout import resolving
+from servers import ask_each
 
 from service import medians, print_table, row
 from trtcache.store.store import move_into_bucket

@@ -5,7 +5,6 @@ It needs wrk and curl on the PATH. Requests are drawn at random, contenders take
 
 import argparse
 import asyncio
-import http.client
 import json
 import signal
 import statistics
@@ -21,24 +20,12 @@ import psutil
 import servers
 from filling import digest, fill, write_aliases
 from models import write_chain
+from servers import ask_each
 
 from service import medians, print_table, row
 
 KEYS, ALIASES = 10_000, 1000
 NODE = "?compute_capability=8.9"
-
-
-def ask_each(url, requests):
-    """Send each (method, path, body) once, over one connection. Returns the seconds that each took."""
-    times = []
-    with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
-        for method, path, body in requests:
-            started = time.perf_counter()
-            connection.request(method, path, body, {"Content-Type": "application/json"})
-            text = (response := connection.getresponse()).read()
-            times.append(time.perf_counter() - started)
-            assert response.status < 300, text
-    return times
 
 
 def resolving(names):

@@ -1,5 +1,6 @@
 """Starting trtcache and its peers on loopback, and loading them with wrk."""
 
+import http.client
 import json
 import os
 import random
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -137,3 +138,16 @@ def wrk(folder, url, *, connections, seconds, bodies=(), paths=()):
     if result["errors"]:
         raise SystemExit(f"{result['errors']} requests to {url} failed")
     return result
+
+
+def ask_each(url, requests):
+    """Send each (method, path, body) once, over one connection. Returns the seconds that each took."""
+    times = []
+    with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
+        for method, path, body in requests:
+            started = time.perf_counter()
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            text = (response := connection.getresponse()).read()
+            times.append(time.perf_counter() - started)
+            assert response.status < 300, text
+    return times

@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -24,6 +24,9 @@ import psutil
 import servers
 from filling import digest, fill
 from models import write_products, write_resnet50
+
+from trtcache.store.disk.layout import Layout
+from trtcache.store.store import Store
 
 SHAPES = {"min": [1, 3, 224, 224], "opt": [8, 3, 224, 224], "max": [32, 3, 224, 224]}
 OPTIONS = {"profiles": [{"input": SHAPES}]}
@@ -181,6 +184,11 @@ class Benchmark:
             starts = medians(lambda: start(many), lambda: start(few))
             with servers.trtcache(many) as large, servers.trtcache(few) as small:
                 both = {many: large.url, few: small.url}
+                # A key's first hit reads its files, so it is timed apart from the hits that follow.
+                hits = {it: [("POST", "/engines", body) for body in filled[it].requests[:1000]] for it in both}
+                firsts = [statistics.median(servers.ask_each(url, hits[it])) for it, url in both.items()]
+                search = [("GET", "/engines?q=nothing", None)] * ROUNDS
+                searches = [statistics.median(servers.ask_each(url, search)) for url in both.values()]
                 rates = {
                     "hit": medians(
                         *(self.rate(f"{url}/engines", bodies=filled[it].requests[:1000]) for it, url in both.items())
@@ -188,9 +196,15 @@ class Benchmark:
                     "record of a random key": medians(*(self.rate(both[it], paths=paths[it]) for it in both)),
                     "page of 100": medians(*(self.rate(f"{url}/engines", connections=1) for url in both.values())),
                 }
+            (Layout(many).root / "index.sqlite").unlink()
+            with closing(Store(many)) as store:
+                rebuild = timed(store.open)
         for work, pair in rates.items():
             yield row(f"100,000 entries: {work}", "≤ 1.5", *(1000 / it for it in pair), "1,000 entries", "{:.2f} ms")
         yield row("100,000 entries: start", "≤ 2", *starts, "1,000 entries", "{:.2f} s")
+        for work, pair in ("a key's first hit", firsts), ("search that finds nothing", searches):
+            yield row(f"100,000 entries: {work}", "", *(1000 * it for it in pair), "1,000 entries", "{:.1f} ms")
+        yield "100,000 entries: rebuilding a lost index", "", f"{rebuild:.0f} s", "", ""
 
     def memory(self):
         def in_and_out():
