@@ -122,4 +122,5 @@ def _check_outputs(line: Line, inputs: list[Path]) -> None:
     if len({path.resolve() for path in paths.values()}) < len(paths):
         raise InvalidOptionsError(f"{listed(_OUTPUTS, ' and ')} name one file. Give each its own.")
     for flag, path in paths.items():
-        check_output(path, inputs, flag)
+        is_written_as_folder = (line.value(flag) or "").endswith("/")  # A Path has lost that slash.
+        check_output(f"{path}/" if is_written_as_folder else path, inputs, flag)

@@ -72,6 +72,7 @@ def test_the_page_has_every_flag_that_is_honoured_and_no_flag_that_is_unknown():
         (["--safe"], "invalid_options", "--safe cannot be honoured"),
         (["--exportLayerInfo=model.onnx"], "invalid_options", "--exportLayerInfo 'model.onnx' is one of the inputs"),
         (["--exportLayerInfo=./model.engine"], "invalid_options", "name one file"),
+        (["--exportLayerInfo=new/"], "invalid_options", "--exportLayerInfo 'new/' is a folder"),
     ],
 )
 def test_a_refusal_names_the_flag_and_writes_nothing(model, flags, code, message):
