@@ -32,13 +32,14 @@ def row_axis(want: NDArray[Any], got: NDArray[Any], most_rows: float) -> int | N
         return None
     lengths = np.maximum(want.shape, got.shape)
     differing = np.flatnonzero(np.not_equal(want.shape, got.shape))
-    if len(differing) > 1 or not (len(differing) or (lengths != 1).any()):
-        return None
-    # Rows usually lie along the first axis, but some exports put them last, as in boxes of shape [4, 300].
-    if len(differing):
+    if len(differing) == 1:  # Only the number of rows can depend on the data.
         axis = int(differing[0])
+    elif len(differing) > 1 or (lengths == 1).all():
+        return None
+    elif lengths.max() == most_rows:  # Some exports put the rows last, as in boxes of shape [4, 300].
+        axis = int(lengths.argmax())
     else:
-        axis = int(lengths.argmax() if lengths.max() == most_rows else (lengths != 1).argmax())
+        axis = int(np.flatnonzero(lengths != 1)[0])
     return axis if lengths[axis] <= min(most_rows, _MOST_ROWS) else None
 
 
