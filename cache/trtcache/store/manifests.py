@@ -69,14 +69,19 @@ class StoredSource(BaseModel):
         return cls(request=request.as_sent(), names=dict(names))
 
     @property
+    def in_use(self) -> "Substitute | StoredSource":
+        """The request and the file names that a rebuild or a comparison uses."""
+        return self.substitute or self
+
+    @property
     def digests(self) -> list[str]:
         """The files that a rebuild or a comparison needs."""
-        request = (self.substitute or self).request
+        request = self.in_use.request
         single = [value for value in request.values() if isinstance(value, str)]
         return list(dict.fromkeys([*single, *request.get("external_data", {}).values()]))
 
     def as_built(self) -> Self:
-        """The source without what is true only of this cache."""
+        """The source as the build recorded it, without the notes on which files this cache has."""
         return self.model_copy(update={"pruned": False, "wanted": False, "substitute": None})
 
 

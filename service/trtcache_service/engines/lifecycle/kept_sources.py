@@ -19,7 +19,7 @@ def source_request(entry: EngineManifest) -> BuildRequest:
             f"The engine {entry.key} was imported, so the cache does not have its model. Build it from the model.",
             key=entry.key,
         )
-    return validate(BuildRequest, (entry.source.substitute or entry.source).request)
+    return validate(BuildRequest, entry.source.in_use.request)
 
 
 def kept_request(store: Store, entry: EngineManifest) -> BuildRequest:

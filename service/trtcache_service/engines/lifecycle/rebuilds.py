@@ -163,8 +163,7 @@ class Rebuilds:
     def _submit(self, entry: EngineManifest, overrides: Mapping[str, Any], *, dry_run: bool) -> SubmitResult[Record]:
         source_request(entry)
         assert entry.source is not None
-        source = entry.source.substitute or entry.source
-        stored, names = source.request, source.names
+        stored, names = entry.source.in_use.request, entry.source.in_use.names
         own = {name: it for name, it in stored.get("options", {}).items() if name not in _NOT_REPEATED}
         options = _overridden(own | {"labels": self._store.entries.labels(entry.key)}, overrides)
 
