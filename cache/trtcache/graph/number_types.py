@@ -27,7 +27,7 @@ def number_types(model: Model) -> tuple[str, ...]:
     return in_table_order(found)
 
 
-def can_shed_bf16(model: Model) -> bool:
+def fp16_removes_bf16(model: Model) -> bool:
     """Whether a conversion to FP16 removes all BF16. It keeps the types of inputs, outputs and custom operators."""
     main = model.main.graph
     assert isinstance(main.proto, GraphProto)

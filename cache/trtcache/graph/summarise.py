@@ -10,7 +10,7 @@ from trtcache.graph.digest import digest_model
 from trtcache.graph.inputs import input_specs
 from trtcache.graph.locations import files_beside
 from trtcache.graph.model import Model, function_id
-from trtcache.graph.number_types import can_shed_bf16, number_types
+from trtcache.graph.number_types import fp16_removes_bf16, number_types
 from trtcache.graph.quantization import check_quantization
 from trtcache.graph.sizes import check_sizes
 from trtcache.graph.summary import ModelSummary
@@ -46,8 +46,8 @@ def summarise(model: Model, external_data: Mapping[str, Path], *, lenient: bool 
         has_int8_qdq=quantization.has_int8,
         external_files=model.match_files(external_data),
         warnings=tuple(warnings),
-        number_types=number_types(model),
-        can_shed_bf16=can_shed_bf16(model),
+        number_types=(types := number_types(model)),
+        fp16_removes_bf16="bf16" in types and fp16_removes_bf16(model),
         has_layers_in_branches=_has_layers_in_branches(model),
         has_negative_int4_scales=quantization.has_negative_int4_scales,
     )

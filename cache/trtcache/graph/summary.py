@@ -61,7 +61,7 @@ class ModelSummary:
     # These two decide which version of a step is in the key. They are None if an older trtcache made the summary.
     has_layers_in_branches: bool | None = None
     has_negative_int4_scales: bool | None = None
-    can_shed_bf16: bool = False  # Converting the model to FP16 leaves no BF16 in it. False if that is not known.
+    fp16_removes_bf16: bool = False  # The model has BF16, and converting it to FP16 removes all of it.
 
 
 @dataclass(frozen=True)

@@ -201,8 +201,8 @@ def _common_fields(request: BuildRequest, model: ModelSummary, plugins: PluginDi
 def _number_types(request: BuildRequest, model: ModelSummary) -> tuple[str, ...] | None:
     if model.number_types is None:
         return None
-    shed = {"bf16"} if _widens_bf16(request, model) and model.can_shed_bf16 else set()
-    return in_table_order([*(set(model.number_types) - shed), *_requested_types(request)])
+    removed = {"bf16"} if _widens_bf16(request, model) and model.fp16_removes_bf16 else set()
+    return in_table_order([*(set(model.number_types) - removed), *_requested_types(request)])
 
 
 def _widens_bf16(request: BuildRequest, model: ModelSummary) -> bool:
