@@ -15,7 +15,7 @@ from trtcache.plan_header import PlanHeader, read_plan_header
 from trtcache.precisions import EnginePrecision
 from trtcache.record import Record
 from trtcache.request import validate
-from trtcache.section import AnyCase, Section, VersionPrefix, advising
+from trtcache.section import AnyCase, Section, VersionPrefix, with_advice
 from trtcache.target import Target
 
 MAX_PREFIX_BYTES = 16 << 20
@@ -26,10 +26,10 @@ _TAR_MAGIC = slice(257, 262)
 _Platform = Annotated[
     str,
     StringConstraints(pattern=r"^(linux|windows|qnx)-(x86_64|aarch64|ppc64le)$"),
-    advising("name the system and the CPU, such as linux-x86_64, windows-x86_64, or linux-aarch64 for a Jetson"),
+    with_advice("name the system and the CPU, such as linux-x86_64, windows-x86_64, or linux-aarch64 for a Jetson"),
 ]
 _Gpu = Annotated[
-    str, StringConstraints(pattern=r"^\s*\w[ -~]{0,99}$"), advising("name the GPU's model, such as Orin or L4")
+    str, StringConstraints(pattern=r"^\s*\w[ -~]{0,99}$"), with_advice("name the GPU's model, such as Orin or L4")
 ]
 
 

@@ -54,8 +54,7 @@ class ComparisonRecord(JobRecord):
         return f"{self.keys[1][:12]} against {self.keys[0][:12]} on {self.samples} samples: {found or 'no numbers'}"
 
 
-def shows_nothing(key: str) -> str:
-    """The sentence for a comparison that `is_constant`."""
+def describe_constant_outputs(key: str) -> str:
     return f"The data shows nothing, because each output of {key[:12]} is one value throughout."
 
 

@@ -22,7 +22,7 @@ def lower_case(value: object) -> object:
 AnyCase = BeforeValidator(lower_case)
 
 
-def advising(advice: str) -> WrapValidator:
+def with_advice(advice: str) -> WrapValidator:
     """Put this after a pattern, so that the error gives advice and not the regular expression."""
 
     def check(value: object, handler: ValidatorFunctionWrapHandler) -> object:
@@ -37,7 +37,7 @@ def advising(advice: str) -> WrapValidator:
 VersionPrefix = Annotated[
     str,
     StringConstraints(pattern=r"^[0-9]{1,6}(\.[0-9]{1,6}){0,3}$"),
-    advising("write up to four numbers with dots, such as 10.3.0.30"),
+    with_advice("write up to four numbers with dots, such as 10.3.0.30"),
 ]
 
 

@@ -23,7 +23,7 @@ class UnknownFormatError(DamagedError):
 def unreadable_as_damaged() -> Iterator[None]:
     """Raise DamagedError for a bad sector, wrong permissions or a folder in place of a file.
 
-    Such a fault may pass, so use this only where the file is skipped and not removed.
+    Such a fault may be temporary, so use this only where the file is skipped, or replaced by a sound copy.
     """
     try:
         yield

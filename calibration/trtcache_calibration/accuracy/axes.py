@@ -20,7 +20,7 @@ _FEW_LARGE = 8  # Up to this many large indices are a part even if no gap separa
 _SMALLEST_PART = 0.1  # As a share of the axis. A few nearly silent channels are not a part.
 _SHORT_AXIS = 64  # On such an axis, even one index of probabilities is a part, like a detection's score.
 _MOST_PARTS = 4
-# One index of probabilities is ruined if it loses this share of its similarity, and so many confident values besides.
+# An index of probabilities is ruined if its similarity falls by over 0.1, plus what losing 8 values of 1 would cost.
 _RUINED_LOSS, _CONFIDENT_VALUES_SPARED = 0.1, 8
 
 
@@ -83,7 +83,7 @@ class AxisSums:
             yield np.sort(rest), self._similarity(rest)
 
     def ruined_probability(self) -> Iterator[tuple[_Indices, float]]:
-        """Yield the index of probabilities that has lost most, if it is ruined. Many sound indices would hide it."""
+        """Yield the worst index of probabilities if it is ruined, because the many sound indices would hide it."""
         squares = self._want_squares
         indices = np.flatnonzero((self._lowest >= 0) & (self._highest <= 1) & (squares > 0))
         losses = 1 - 2 * self._products[indices] / (squares[indices] + self._got_squares[indices])

@@ -136,8 +136,8 @@ def _misspelt(name: str) -> Flag | None:
     return FLAGS[f"--{nearest[0]}"] if nearest and (len(name) > 6 or sorted(nearest[0]) == sorted(name[2:])) else None
 
 
-def on_line(flag: Flag, given: Collection[str]) -> Flag:
-    """How a flag is handled beside the honoured flags `given`, which can leave a refused flag without effect."""
+def ignored_if_harmless(flag: Flag, given: Collection[str]) -> Flag:
+    """Ignore a refused flag if it has no effect beside the line's other flags, which are `given`."""
     harmless = (
         (_DLA, "--useDLACore" not in given, "the line does not build for a DLA"),
         (_OTHER_FORMATS, "--onnx" in given, "it is for Caffe and UFF models, and the line has an ONNX model"),

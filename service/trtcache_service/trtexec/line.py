@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trtcache.errors import InvalidOptionsError, listed
-from trtcache_service.trtexec.flags import Flag, find_flag, is_default, on_line
+from trtcache_service.trtexec.flags import Flag, find_flag, ignored_if_harmless, is_default
 
 _Chosen = TypeVar("_Chosen")
 
@@ -41,7 +41,7 @@ class Line:
             elif not is_default(flag, value):
                 others.append(flag)
         not_honoured: dict[str, dict[str, list[str]]] = {"ignored": {}, "refused": {}}
-        for flag in (on_line(it, dict(self.given)) for it in others):
+        for flag in (ignored_if_harmless(it, dict(self.given)) for it in others):
             not_honoured[flag.handling].setdefault(flag.reason, []).append(flag.name)
         if refused := _by_reason(not_honoured["refused"], "cannot be honoured"):
             raise InvalidOptionsError(

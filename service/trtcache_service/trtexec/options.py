@@ -32,7 +32,7 @@ def translate(line: Line, model: ModelFacts, *, has_calibration_data: bool = Fal
     _set_memory_pools(line)
     _set_target(line)
     _set_formats(line, model)
-    _check_outputs(line, model)
+    _check_output_names(line, model)
     set_precision(line, model)
     return calibration_table(line, has_calibration_data=has_calibration_data)
 
@@ -129,7 +129,7 @@ def _set_formats(line: Line, model: ModelFacts) -> None:
         line.set(f"builder.{role}_formats", dict(zip(names, formats, strict=True)), flag)
 
 
-def _check_outputs(line: Line, model: ModelFacts) -> None:
+def _check_output_names(line: Line, model: ModelFacts) -> None:
     """--output chose the outputs of a Caffe or UFF model. It is harmless if the ONNX model has those outputs."""
     if not (names := [name for text in line.values("--output") for name in text.split(",")]):
         return

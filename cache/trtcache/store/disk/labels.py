@@ -27,7 +27,7 @@ class LabelFiles:
         return {}
 
     def get_if_readable(self, key: str) -> dict[str, str]:
-        """For showing an entry, which must not fail over its labels. Whatever replaces the file uses `get`."""
+        """Give no labels if the file cannot be read. Use `get` before replacing the file, so that none are lost."""
         try:
             with unreadable_as_damaged():
                 return self.get(key)

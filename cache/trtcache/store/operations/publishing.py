@@ -166,7 +166,7 @@ class Publisher:
             self._entries.reuse(key, options)
 
     def _with_types_of_parts(self, spec: BuildSpec, result: PartitionResult) -> BuildSpec:
-        """A partitioned model needs of a GPU only the number types of its engines, because its other parts are ONNX."""
+        """Only the engines of a partitioned model limit its GPUs, because its other parts stay ONNX."""
         types: list[str] = []
         for key in (stored.part.key for stored in result.parts if stored.part.key):
             part = self._jobs.get(key) or self._entries.manifest(key)  # A job is removed only after it is published.

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from trtcache.keys.specs import ComparedGraph
-from trtcache.lifecycle import ComparisonRecord, shows_nothing
+from trtcache.lifecycle import ComparisonRecord, describe_constant_outputs
 from trtcache.links import comparison_links
 from trtcache.record import Progress
 from trtcache.store.job import AlreadyStored
@@ -101,7 +101,7 @@ def compare_outputs(context: BuildContext) -> AlreadyStored:
         context.log.report(Progress(step="check", phase="comparing the outputs", fraction=round(index / count, 4)))
     warnings = spec.warnings + first.warnings + second.warnings
     if variation.is_constant:
-        warnings.append(f"{shows_nothing(keys[0])} Compare on samples of real inputs.")
+        warnings.append(f"{describe_constant_outputs(keys[0])} Compare on samples of real inputs.")
     record = ComparisonRecord(
         key=spec.key,
         status="ready",

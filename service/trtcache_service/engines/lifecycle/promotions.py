@@ -14,7 +14,13 @@ from trtcache.errors import (
     PreconditionFailedError,
     listed,
 )
-from trtcache.lifecycle import ComparisonRecord, ComparisonRequest, Promotion, PromotionRequest, shows_nothing
+from trtcache.lifecycle import (
+    ComparisonRecord,
+    ComparisonRequest,
+    Promotion,
+    PromotionRequest,
+    describe_constant_outputs,
+)
 from trtcache.store.operations.references import ExpectedState
 from trtcache_service.engines.aliases.interfaces import dropped_targets, replacements, revision_changes
 from trtcache_service.engines.aliases.service import AliasService, checked_message, keys_by_member
@@ -46,7 +52,8 @@ class Promotions:
             return Promotion(status="comparing", comparisons=comparisons)
         if constant := next((it for it in comparisons if it.is_constant), None):
             raise InvalidCalibrationError(
-                f"The alias {name} stays. {shows_nothing(constant.keys[0])} Give samples of real inputs. {_UNCHECKED}"
+                f"The alias {name} stays. {describe_constant_outputs(constant.keys[0])} "
+                f"Give samples of real inputs. {_UNCHECKED}"
             )
         if missed := [f"{it.summary()}; {listed(found, '; ')}." for it in comparisons if (found := _misses(it, asked))]:
             raise AccuracyNotMetError(
